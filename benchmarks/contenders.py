@@ -1,0 +1,136 @@
+"""Each contender, set up as its own documentation advises, as a function that takes one step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from benchmarks.workloads import Workload, next_token_loss
+
+Step = Callable[[Tensor], Tensor]
+
+# DeepSpeed's default buckets (5e8 elements) exceed these models and cost it time and memory.
+DEEPSPEED_BUCKET = 5_000_000
+
+
+@dataclass(frozen=True)
+class Setting:
+    workload: Workload
+    precision: str
+    clip_norm: float | None
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Contender:
+    prepare: Callable[[nn.Module, Setting], Step]
+    stage: int | None
+    is_peer: bool = False
+
+
+def _adamw(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+
+def _plain_loop(model: nn.Module, setting: Setting, autocast: bool) -> Step:
+    optimizer = _adamw(model)
+
+    def step(batch: Tensor) -> Tensor:
+        with torch.autocast(setting.device.type, torch.bfloat16, enabled=autocast):
+            loss = next_token_loss(model, batch)
+        loss.backward()
+        if setting.clip_norm:
+            nn.utils.clip_grad_norm_(model.parameters(), setting.clip_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def _floor(model: nn.Module, setting: Setting) -> Step:
+    model.to(setting.device, torch.bfloat16 if setting.precision == "bf16" else torch.float32)
+
+    def step(batch: Tensor) -> Tensor:
+        model.zero_grad()
+        loss = next_token_loss(model, batch)
+        loss.backward()
+        return loss.detach()
+
+    return step
+
+
+def _ddp(model: nn.Module, setting: Setting) -> Step:
+    wrapped = nn.parallel.DistributedDataParallel(
+        model.to(setting.device), gradient_as_bucket_view=True
+    )
+    return _plain_loop(wrapped, setting, autocast=setting.precision == "bf16")
+
+
+def _fsdp2(model: nn.Module, setting: Setting, reshard: bool) -> Step:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = init_device_mesh(setting.device.type, (dist.get_world_size(),))
+    policy = MixedPrecisionPolicy(torch.bfloat16 if setting.precision == "bf16" else None)
+    for block in model.get_submodule(setting.workload.blocks).children():
+        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+    # Backward needs the root's weights at once, so resharding them would only cost time.
+    fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+    return _plain_loop(model, setting, autocast=False)
+
+
+def _deepspeed(model: nn.Module, setting: Setting, stage: int) -> Step:
+    import deepspeed
+
+    config = {
+        "train_micro_batch_size_per_gpu": setting.workload.rows,
+        "gradient_clipping": setting.clip_norm or 0.0,
+        "bf16": {"enabled": setting.precision == "bf16"},
+        "zero_optimization": {
+            "stage": stage,
+            "reduce_bucket_size": DEEPSPEED_BUCKET,
+            "overlap_comm": setting.device.type != "cpu",
+        },
+        "steps_per_print": 10**9,
+    }
+    engine = deepspeed.initialize(model=model, optimizer=_adamw(model), config=config)[0]
+
+    def step(batch: Tensor) -> Tensor:
+        loss = next_token_loss(engine, batch)
+        engine.backward(loss)
+        engine.step()
+        return loss.detach()
+
+    return step
+
+
+def _shoal(model: nn.Module, setting: Setting, **options: Any) -> Step:
+    import shoal
+
+    options |= {"precision": setting.precision, "clip_norm": setting.clip_norm}
+    engine = shoal.Engine(model, _adamw(model), shoal.Config(**options))
+    return lambda batch: engine.train_step(batch, next_token_loss).loss
+
+
+CONTENDERS = {
+    "floor": Contender(_floor, None),
+    "ddp": Contender(_ddp, 0, is_peer=True),
+    "fsdp2-keep": Contender(partial(_fsdp2, reshard=False), 2, is_peer=True),
+    "fsdp2-reshard": Contender(partial(_fsdp2, reshard=True), 3, is_peer=True),
+}
+for _stage in (1, 2, 3):
+    CONTENDERS[f"deepspeed-{_stage}"] = Contender(partial(_deepspeed, stage=_stage), _stage, True)
+for _stage in (0, 1, 2, 3):
+    for _suffix, _options in {
+        "": {},
+        "-stock": {"kernels": "stock"},
+        "-collective": {"transport": "collective"},
+    }.items():
+        CONTENDERS[f"shoal-{_stage}{_suffix}"] = Contender(
+            partial(_shoal, zero=_stage, **_options), _stage
+        )

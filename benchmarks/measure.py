@@ -1,0 +1,93 @@
+"""One contender's run, as each of its ranks sees it."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.contenders import CONTENDERS, Setting
+from benchmarks.workloads import WORKLOADS
+
+WARM_UP_STEPS = 3
+MEMORY_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: list[float]  # of each timed step
+    peak_bytes: int  # summed over ranks
+    bytes_after_step: list[int]
+    loss: float  # of the last step, over all ranks
+
+
+def _pss_bytes(pids: list[int]) -> int:
+    lines = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
+    return sum(int(text.split("Pss:")[1].split()[0]) * 1024 for text in lines)
+
+
+@contextmanager
+def _sampling(pids: list[int], samples: list[int]) -> Iterator[None]:
+    """Reading PSS walks the page tables and slows the ranks, so timed steps are never sampled."""
+    done = threading.Event()
+
+    def sample() -> None:
+        while dist.get_rank() == 0 and not done.wait(0.005):
+            samples.append(_pss_bytes(pids))
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _from_all_ranks(value: float) -> list[float]:
+    values = [torch.zeros((), dtype=torch.float64) for _ in range(dist.get_world_size())]
+    dist.all_gather(values, torch.tensor(value, dtype=torch.float64))
+    return [each.item() for each in values]
+
+
+def measure(
+    contender: str, model: str, precision: str, clip_norm: float | None, steps: int
+) -> Measurement:
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        torch.cuda.set_device(device)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+    pids = [int(pid) for pid in _from_all_ranks(os.getpid())]
+    workload = WORKLOADS[model]
+    batches = (workload.batch(step, dist.get_rank()).to(device) for step in range(10**9))
+    samples = [0]
+    seconds, bytes_after_step = [], []
+
+    torch.manual_seed(0)
+    with _sampling(pids, samples):
+        setting = Setting(workload, precision, clip_norm, device)
+        step = CONTENDERS[contender].prepare(workload.build().train(), setting)
+        for _ in range(WARM_UP_STEPS):
+            step(next(batches))
+    for _ in range(steps):
+        batch = next(batches)
+        dist.barrier()
+        start = time.perf_counter()
+        step(batch)
+        if on_gpu:
+            torch.cuda.synchronize()
+        seconds.append(max(_from_all_ranks(time.perf_counter() - start)))
+        bytes_after_step.append(torch.cuda.memory_allocated() if on_gpu else _pss_bytes(pids))
+    with _sampling(pids, samples):
+        for _ in range(MEMORY_STEPS):
+            loss = step(next(batches))
+
+    peak = sum(_from_all_ranks(torch.cuda.max_memory_allocated())) if on_gpu else max(samples)
+    losses = _from_all_ranks(loss.item())
+    return Measurement(seconds, int(peak), bytes_after_step, sum(losses) / len(losses))

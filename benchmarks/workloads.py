@@ -1,0 +1,45 @@
+"""The models and data that every contender trains."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Workload:
+    build: Callable[[], nn.Module]
+    blocks: str  # the module list whose members FSDP2 shards one by one
+    vocabulary: int
+    rows: int  # for each rank
+    length: int
+
+    def batch(self, step: int, rank: int) -> Tensor:
+        generator = torch.Generator().manual_seed(step * 1000 + rank)
+        return torch.randint(self.vocabulary, (self.rows, self.length + 1), generator=generator)
+
+
+def next_token_loss(model: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
+    output = model(tokens[:, :-1])
+    logits = getattr(output, "logits", output)
+    return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+
+
+def _gpt() -> nn.Module:
+    from shoal.demo.model import GPT
+
+    return GPT(vocabulary=16384, context=128, width=512, depth=8, heads=8)
+
+
+def _gpt2() -> nn.Module:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    return GPT2LMHeadModel(GPT2Config(use_cache=False))
+
+
+WORKLOADS = {
+    "gpt": Workload(_gpt, "blocks", vocabulary=16384, rows=2, length=128),
+    "gpt2": Workload(_gpt2, "transformer.h", vocabulary=50257, rows=1, length=128),
+}

@@ -1,0 +1,29 @@
+"""Shoal: a distributed training engine for PyTorch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from shoal.config import Config
+from shoal.errors import ShoalError
+
+if TYPE_CHECKING:
+    from shoal import losses
+    from shoal.engine import Engine, StepResult
+    from shoal.launcher import launch
+
+__all__ = ["Config", "Engine", "ShoalError", "StepResult", "launch", "losses"]
+
+# These import torch, which takes seconds that `shoal --help` should not.
+_HOMES = {"Engine": "engine", "StepResult": "engine", "launch": "launcher"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "losses":
+        return import_module("shoal.losses")
+    if name in _HOMES:
+        return getattr(import_module(f"shoal.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'shoal' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from shoal.cli import app
+
+app(prog_name="shoal")

@@ -1,0 +1,1 @@
+"""How ranks find each other, agree on what to do next, and exchange tensors."""

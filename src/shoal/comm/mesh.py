@@ -1,0 +1,100 @@
+"""The groups of ranks that an engine works in, each with the transport that suits it."""
+
+import weakref
+from collections import defaultdict
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from shoal.comm import lane
+from shoal.comm.arena import Arena
+from shoal.comm.host import Host
+from shoal.comm.roll import Register, Roll, agreed
+from shoal.comm.shared import Shared
+from shoal.comm.transport import Alone, Native, Paired, Transport
+from shoal.config import Config
+from shoal.errors import ConfigError
+
+Partition = tuple[tuple[int, ...], ...]
+
+
+class _Links:
+    """Connections are slow to make and hold no tensors, so they last as long as the world."""
+
+    def __init__(self) -> None:
+        self.groups: dict[tuple[str, Partition], dist.ProcessGroup] = {}
+        self.registers: defaultdict[str, Register] = defaultdict(Register)
+        self.host: Host | None = None
+
+
+_LINKS: weakref.WeakKeyDictionary[object, _Links] = weakref.WeakKeyDictionary()
+
+
+class Mesh:
+    """`data` is every rank; it splits into `shards`, and `replicas` joins their equal shards."""
+
+    shards: Transport
+    replicas: Transport
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.device = device
+        self.lane = lane.lane_for(device)
+        self._config = config
+        self._links = _LINKS.setdefault(dist.group.WORLD, _Links())
+        self._arena: Arena | None = None
+        self._world: Partition = (tuple(range(dist.get_world_size())),)
+        self._control = Paired(self._group("gloo", self._world), config.timeout)
+        self.rank, self.size = self._control.rank, self._control.size
+        self._check_transports_agree()
+        self._control = self._on_cpu(self._world)
+        self.roll = Roll(self._control, self._links.registers[config.transport])
+
+    def divide(self) -> None:
+        """Form the groups. Call it once the ranks are known to have the same config."""
+        replicas = self.size if self._config.zero == 0 else self._config.replicas
+        if self.size % replicas:
+            raise agreed(
+                ConfigError(f"Config(replicas={replicas}) does not divide the {self.size} ranks.")
+            )
+        width = self.size // replicas
+        rows = tuple(tuple(range(start, start + width)) for start in range(0, self.size, width))
+        self.data = self._transport(self._world)
+        self.shards = self._transport(rows)
+        self.replicas = self._transport(tuple(zip(*rows, strict=True)))
+
+    def close(self) -> None:
+        for transport in (self._control, self.shards, self.replicas):
+            transport.close()
+        self._arena = None
+
+    def _check_transports_agree(self) -> None:
+        # This one option decides where the roll call is held, so it cannot wait for one.
+        if len(set(self._control.share(self._config.transport[0].encode()))) > 1:
+            raise ConfigError("Config(transport=...) differs between the ranks.")
+
+    def _transport(self, partition: Partition) -> Transport:
+        if len(partition[0]) == 1:
+            return Alone([self.rank], self.device)
+        if self.device.type != "cpu":
+            backend = dist.get_default_backend_for_device(self.device)
+            return Native(self._group(backend, partition), self.device)
+        return self._control if partition == self._world else self._on_cpu(partition)
+
+    def _on_cpu(self, partition: Partition) -> Paired:
+        group, timeout = self._group("gloo", partition), self._config.timeout
+        if self._config.transport == "auto" and self.size > 1:
+            host = self._links.host = self._links.host or Host(self.rank, self._control.share)
+            if all(host.holds(list(ranks)) for ranks in partition):
+                self._arena = self._arena or Shared.new_arena()
+                return Shared(group, timeout, host, self._arena)
+        return Paired(group, timeout)
+
+    def _group(self, backend: str, partition: Partition) -> dist.ProcessGroup:
+        if (backend, partition) not in self._links.groups:
+            self._links.groups[backend, partition] = dist.new_subgroups_by_enumeration(
+                [list(ranks) for ranks in partition],
+                timeout=timedelta(seconds=self._config.timeout),
+                backend=backend,
+            )[0]
+        return self._links.groups[backend, partition]

@@ -1,0 +1,153 @@
+"""The roll call: before any exchange, every rank says what it wants.
+
+A *call* (`meet`) goes ahead once every rank is in it, and ranks in different calls get an error.
+A *request* (`ask`) is served by all ranks at their next roll call, whatever they came for. So
+ranks that take different paths through a model, or run different numbers of batches, still make
+the same exchanges in the same order, and that order never depends on timing.
+"""
+
+import json
+import struct
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shoal.comm.transport import Paired
+from shoal.errors import MismatchError, PeerError, by_rank
+
+_ENTRY = struct.Struct("<bqiid96s")
+_FAILURE, _REQUEST, _CALL = range(3)  # in order of precedence
+_FAILURE_PATIENCE = 5.0  # seconds; after that a failing rank reports its error alone
+
+
+class Entry(NamedTuple):
+    kind: int
+    order: int  # the lowest is served first, which lets a rank that lags catch up
+    owner: int
+    subject: int
+    value: float
+    verb: str
+
+
+# Takes the request being served, and whether this rank made that very request.
+Server = Callable[[Entry, bool], None]
+
+
+@dataclass
+class Register:
+    """What the engines of a process have in common, so that they serve each other's requests."""
+
+    rolls: weakref.WeakValueDictionary[int, "Roll"] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+    opened: int = 0
+    broken: str = ""  # why the ranks can no longer be trusted to be in step
+
+
+class Roll:
+    def __init__(self, transport: Paired, register: Register) -> None:
+        self.servers: dict[str, Server] = {}
+        self._transport, self._register = transport, register
+        self._owner = register.opened
+        register.opened += 1
+        register.rolls[self._owner] = self
+
+    def meet(self, call: str, flag: bool = False) -> bool:
+        """Wait until every rank is in `call`. Returns whether any of them raised `flag`."""
+        entries = self._attend(Entry(_CALL, 0, self._owner, 0, flag, call))
+        return any(entry.value for entry in entries)
+
+    def ask(self, verb: str, subject: int = 0, order: int = 0, value: float = 0.0) -> None:
+        """Wait until all ranks have served this request."""
+        self._attend(Entry(_REQUEST, order, self._owner, subject, value, verb))
+
+    def share(self, message: bytes) -> list[bytes]:
+        """Every rank's message, all of one length. Only for ranks that have just agreed to."""
+        if self._register.broken:
+            raise PeerError(f"The ranks are out of step after an error: {self._register.broken}")
+        try:
+            return self._transport.share(message)
+        except BaseException as error:
+            self._register.broken = f"{type(error).__name__}: {error}"
+            raise
+
+    def share_any(self, message: bytes) -> list[bytes]:
+        lengths = [int.from_bytes(each) for each in self.share(len(message).to_bytes(8))]
+        padded = self.share(message.ljust(max(lengths)))
+        return [each[:length] for each, length in zip(padded, lengths, strict=True)]
+
+    def share_json(self, value: Any) -> list[Any]:
+        return [json.loads(each) for each in self.share_any(json.dumps(value).encode())]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """An error inside, on any rank, raises on all the others at their next roll call."""
+        try:
+            yield
+        except Exception as error:
+            if not getattr(error, "known_to_all_ranks", False):
+                self._tell(error)
+            raise
+
+    def _tell(self, error: Exception) -> None:
+        agreed(error)
+        timeout = self._transport.timeout
+        self._transport.timeout = min(timeout, _FAILURE_PATIENCE)
+        with suppress(PeerError):
+            self.share(_encode(Entry(_FAILURE, 0, self._owner, 0, 0, "")))
+            self.share_json(f"{type(error).__name__}: {error}"[:2000])
+        self._transport.timeout = timeout
+
+    def _attend(self, mine: Entry) -> list[Entry]:
+        message = _encode(mine)
+        mine = _decode(message)
+        while True:
+            try:
+                entries = [_decode(each) for each in self.share(message)]
+            except PeerError as error:
+                raise PeerError(f"{error} This rank was waiting in {mine.verb}.") from None
+            first = min(entries)
+            if first.kind == _FAILURE:
+                rank, cause = next(pair for pair in enumerate(self.share_json("")) if pair[1])
+                raise agreed(PeerError(f"Rank {rank} failed with {cause}"))
+            if first.kind == _REQUEST:
+                self._serve(first, first == mine)
+                if first == mine:
+                    return entries
+            elif len({(entry.owner, entry.verb) for entry in entries}) == 1:
+                return entries
+            else:
+                raise agreed(_mismatch(entries))
+
+    def _serve(self, request: Entry, wanted: bool) -> None:
+        roll = self._register.rolls.get(request.owner)
+        if roll is None or request.verb not in roll.servers:
+            self._register.broken = "Another rank uses an engine that this rank does not hold."
+            raise MismatchError(f"{self._register.broken} Build and keep engines on every rank.")
+        roll.servers[request.verb](request, wanted)
+
+
+def agreed(error: Exception) -> Exception:
+    """Mark an error that every rank is raising, so that `together` does not pass it on."""
+    error.known_to_all_ranks = True  # type: ignore[attr-defined]
+    return error
+
+
+def _encode(entry: Entry) -> bytes:
+    return _ENTRY.pack(*entry[:-1], entry.verb.encode())
+
+
+def _decode(message: bytes) -> Entry:
+    *numbers, verb = _ENTRY.unpack(message)
+    return Entry._make([*numbers, verb.rstrip(b"\0").decode(errors="ignore")])
+
+
+def _mismatch(entries: list[Entry]) -> MismatchError:
+    one_engine = len({entry.owner for entry in entries}) == 1
+    calls = (each.verb if one_engine else f"{each.verb} of engine {each.owner}" for each in entries)
+    return MismatchError(
+        f"The ranks are in different calls ({by_rank(calls)}). Every rank must make this call, "
+        "as often as the others: look for an `if rank == 0`, or for unequal numbers of batches."
+    )

@@ -1,0 +1,186 @@
+"""The exchanges that everything else is built from, and their `torch.distributed` forms."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from datetime import timedelta
+from itertools import pairwise
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shoal.errors import PeerError
+from shoal.geometry import Bounds, even_bounds, single_owner
+
+_CACHED = 1 << 18  # elements that are summed at a time, so that they stay in the cache
+_RECEIVED = 1 << 21  # elements that are received at a time, which bounds the scratch memory
+
+
+class Transport(ABC):
+    """Exchanges among a group of ranks. Every rank of the group makes the same calls in order.
+
+    Buffers are flat, and `bounds` says which rank owns which part of one.
+    """
+
+    def __init__(self, ranks: Sequence[int], device: torch.device) -> None:
+        self.ranks = list(ranks)
+        self.rank = self.ranks.index(dist.get_rank())
+        self.size = len(self.ranks)
+        self.device = device
+        self.peers = [rank for rank in range(self.size) if rank != self.rank]
+
+    def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """A buffer that this transport exchanges at full speed."""
+        return torch.empty(numel, dtype=dtype, device=self.device)
+
+    def common(self, numel: int, dtype: torch.dtype) -> Tensor | None:
+        """One buffer that every rank sees, if the group can have such a thing."""
+        return self.empty(numel, dtype) if self.size == 1 else None
+
+    @abstractmethod
+    def gather(self, whole: Tensor, bounds: Bounds) -> None:
+        """Fill in the other ranks' parts of `whole`."""
+
+    @abstractmethod
+    def reduce(self, whole: Tensor, bounds: Bounds, into: Tensor, add: bool = False) -> None:
+        """Sum this rank's part of every rank's `whole`, in the dtype of `into`."""
+
+    def all_reduce(self, whole: Tensor) -> None:
+        bounds = even_bounds(whole.numel(), self.size)
+        self.reduce(whole, bounds, self.part(whole, bounds))
+        self.gather(whole, bounds)
+
+    def broadcast(self, whole: Tensor, source: int = 0) -> None:
+        self.gather(whole, single_owner(whole.numel(), self.size, source))
+
+    def close(self) -> None:  # noqa: B027 (most hold nothing)
+        """Let go of the memory behind `empty` and `common`."""
+
+    def part(self, whole: Tensor, bounds: Bounds, rank: int | None = None) -> Tensor:
+        rank = self.rank if rank is None else rank
+        return whole[bounds[rank] : bounds[rank + 1]]
+
+
+def sum_into(into: Tensor, parts: Sequence[Tensor], add: bool) -> None:
+    """Sum in the order given. The first part may be `into` itself."""
+    for out, first, *rest in zip(*(each.split(_CACHED) for each in (into, *parts)), strict=True):
+        if add:
+            out.add_(first)
+        elif rest and first.dtype == out.dtype:
+            torch.add(first, rest.pop(0), out=out)
+        else:
+            out.copy_(first)
+        for part in rest:
+            out.add_(part)
+
+
+class Alone(Transport):
+    """A group of one."""
+
+    def gather(self, whole: Tensor, bounds: Bounds) -> None:
+        pass
+
+    def reduce(self, whole: Tensor, bounds: Bounds, into: Tensor, add: bool = False) -> None:
+        (into.add_ if add else into.copy_)(whole)
+
+
+class Paired(Transport):
+    """Gloo, by paired sends and receives: three times as fast as its own flat collectives."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        super().__init__(dist.get_process_group_ranks(group), torch.device("cpu"))
+        self.timeout = timeout
+        self._group = group
+
+    def share(self, message: bytes) -> list[bytes]:
+        """Every rank's message, all of one length, in log2(size) rounds (Bruck's algorithm)."""
+        if not message:
+            return [b""] * self.size
+        rows = torch.empty(self.size, len(message), dtype=torch.uint8)
+        rows[0] = torch.frombuffer(bytearray(message), dtype=torch.uint8)
+        known = 1  # row i is the message of the rank i places after this one
+        while known < self.size:
+            count = min(known, self.size - known)
+            self._swap(
+                {(self.rank - known) % self.size: rows[:count]},
+                {(self.rank + known) % self.size: rows[known : known + count]},
+            )
+            known += count
+        table = rows.numpy()
+        return [table[rank - self.rank].tobytes() for rank in range(self.size)]
+
+    def gather(self, whole: Tensor, bounds: Bounds) -> None:
+        self._swap(
+            dict.fromkeys(self.peers, self.part(whole, bounds)),
+            {peer: self.part(whole, bounds, peer) for peer in self.peers},
+        )
+
+    def reduce(self, whole: Tensor, bounds: Bounds, into: Tensor, add: bool = False) -> None:
+        parts = [self.part(whole, bounds, rank) for rank in range(self.size)]
+        for start in range(0, max(map(len, parts)), _RECEIVED):
+            window = slice(start, start + _RECEIVED)
+            mine = parts[self.rank][window]
+            received = {peer: torch.empty_like(mine) for peer in self.peers}
+            self._swap({peer: parts[peer][window] for peer in self.peers}, received)
+            sum_into(into[window], [mine, *received.values()], add)
+
+    def _swap(self, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> None:
+        transfers = [(peer, self._group.recv, tensor) for peer, tensor in receives.items()]
+        transfers += [(peer, self._group.send, tensor) for peer, tensor in sends.items()]
+        works, peer = [], self.rank
+        try:
+            for peer, start, tensor in transfers:
+                if tensor.numel():
+                    works.append((peer, start([tensor], peer, 0)))
+            for peer, work in works:  # noqa: B007 (the handler names the peer)
+                work.wait(timedelta(seconds=self.timeout))
+        except RuntimeError as error:
+            raise self.lost(peer, timed_out="Timed out" in str(error)) from error
+
+    def lost(self, peer: int, timed_out: bool) -> PeerError:
+        if timed_out:
+            return PeerError(
+                f"Rank {self.ranks[peer]} did not answer within {self.timeout:g} s. If it is only "
+                "slow, raise Config(timeout=...)."
+            )
+        return PeerError(f"Rank {self.ranks[peer]} has left the job.")
+
+
+class Native(Transport):
+    """The back end's own collectives, which are the right ones on GPUs."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(dist.get_process_group_ranks(group), device)
+        self._group = group
+
+    def gather(self, whole: Tensor, bounds: Bounds) -> None:
+        if _is_even(bounds):
+            gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+            gather(whole, self.part(whole, bounds), group=self._group)
+            return
+        for rank in _owners(bounds):
+            dist.broadcast(self.part(whole, bounds, rank), self.ranks[rank], self._group)
+
+    def reduce(self, whole: Tensor, bounds: Bounds, into: Tensor, add: bool = False) -> None:
+        wide = whole.to(into.dtype)
+        if _is_even(bounds):
+            total = torch.empty_like(into) if add else into
+            scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+            scatter(total, wide, group=self._group)
+        else:
+            total = self.part(wide, bounds)
+            for rank in _owners(bounds):
+                dist.reduce(self.part(wide, bounds, rank), self.ranks[rank], group=self._group)
+        if total is not into:
+            (into.add_ if add else into.copy_)(total)
+
+    def all_reduce(self, whole: Tensor) -> None:
+        dist.all_reduce(whole, group=self._group)
+
+
+def _is_even(bounds: Bounds) -> bool:
+    return bounds[-1] > 0 and len({stop - start for start, stop in pairwise(bounds)}) == 1
+
+
+def _owners(bounds: Bounds) -> list[int]:
+    return [rank for rank, (start, stop) in enumerate(pairwise(bounds)) if stop > start]

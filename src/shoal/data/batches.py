@@ -1,0 +1,115 @@
+"""Batches: any nest of tensors, and the weight of a mean taken over one."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal.errors import ShoalError, listing
+from shoal.geometry import even_bounds
+
+IGNORED_LABEL = -100
+
+
+def map_columns(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Apply `function` to all that has a row for each sample: tensors, arrays, lists of text."""
+    if isinstance(nest, Tensor | np.ndarray):
+        return function(nest)
+    if isinstance(nest, Mapping):
+        mapped = copy.copy(nest) if isinstance(nest, MutableMapping) else {}
+        mapped.update({key: map_columns(function, value) for key, value in nest.items()})
+        return mapped
+    if isinstance(nest, list | tuple):
+        if nest and all(isinstance(each, str | bytes) for each in nest):
+            return function(nest)
+        items = [map_columns(function, each) for each in nest]
+        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
+        record = copy.copy(nest)
+        for field in dataclasses.fields(nest):
+            object.__setattr__(record, field.name, map_columns(function, getattr(nest, field.name)))
+        return record
+    return nest
+
+
+def _columns(batch: Any) -> list[Any]:
+    found: list[Any] = []
+    map_columns(found.append, batch)
+    return [column for column in found if getattr(column, "ndim", 1)]
+
+
+def count_rows(batch: Any) -> int:
+    lengths = list(dict.fromkeys(len(column) for column in _columns(batch)))
+    if len(lengths) != 1:
+        found = f"have first dimensions {listing(lengths)}" if lengths else "are missing"
+        raise ShoalError(
+            f"Cannot count the batch's rows: its tensors {found}. Pass an iterator of ready "
+            "micro-batches, and return (mean, weight) from the loss or metric."
+        )
+    return lengths[0]
+
+
+def take_rows(batch: Any, rows: slice) -> Any:
+    return map_columns(lambda each: each[rows] if getattr(each, "ndim", 1) else each, batch)
+
+
+def split(batch: Any, count: int) -> Iterator[Any]:
+    """The micro-batches that hold any rows."""
+    if isinstance(batch, Iterator):
+        parts: Iterator[Any] = batch
+    elif count == 1:
+        parts = iter([batch])
+    else:
+        bounds = even_bounds(count_rows(batch), count)
+        parts = (take_rows(batch, slice(*pair)) for pair in pairwise(bounds))
+    return (part for part in parts if not _is_empty(part))
+
+
+def marking_last(micro_batches: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
+    current = next(micro_batches, None)
+    while current is not None:
+        following = next(micro_batches, None)
+        yield current, following is None
+        current = following
+
+
+def _is_empty(batch: Any) -> bool:
+    return batch is None or {len(column) for column in _columns(batch)} == {0}
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    def move(column: Any) -> Any:
+        is_tensor = isinstance(column, Tensor)
+        return column.to(device, non_blocking=device.type != "cpu") if is_tensor else column
+
+    return map_columns(move, batch)
+
+
+def weigh(returned: Any, batch: Any) -> tuple[Any, float]:
+    """The mean and its weight, from what a loss or metric returned for `batch`."""
+    if isinstance(returned, tuple) and len(returned) == 2:
+        return returned[0], check_weight(returned[1])
+    for column in _columns(batch):
+        labels = isinstance(column, Tensor) and column.dtype in (torch.int64, torch.int32)
+        if labels and (column == IGNORED_LABEL).any():
+            raise ShoalError(
+                f"The batch holds ignored labels ({IGNORED_LABEL}), so a bare mean cannot be "
+                "weighted by rows. Return (mean, number of labels that count), or use shoal.losses."
+            )
+    return returned, float(count_rows(batch))
+
+
+def check_weight(weight: Any) -> float:
+    single = weight.numel() == 1 if isinstance(weight, Tensor) else np.isscalar(weight)
+    if single and not isinstance(weight, str | bytes):
+        value = float(weight.detach() if isinstance(weight, Tensor) else weight)
+        if 0 <= value < math.inf:
+            return value
+    shown = repr(weight) if single else f"a {type(weight).__name__} of other than one element"
+    raise ShoalError(f"A weight must be one finite number, 0 or more, not {shown}.")

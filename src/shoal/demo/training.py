@@ -1,0 +1,68 @@
+"""The demo's training run, and what it shows."""
+
+import time
+from pydoc_data.topics import topics
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from shoal.comm.world import count_devices
+from shoal.config import Config
+from shoal.demo.model import GPT
+from shoal.engine import Engine
+from shoal.launcher import launch
+from shoal.losses import causal_lm
+
+_CONTEXT = 48
+_ROWS = 16  # of a global batch
+_PROMPT = b'The "for" statement '
+
+
+def run_demo(ranks: int | None, steps: int) -> None:
+    launch(_train, ranks or count_devices() or 2, steps)
+
+
+def _train(steps: int) -> None:
+    text = " ".join(" ".join(topics[name] for name in sorted(topics)).split()).encode()
+    windows = torch.tensor(list(text)).unfold(0, _CONTEXT + 1, 1)
+    torch.manual_seed(0)
+    model = GPT(vocabulary=256, context=_CONTEXT, width=128, depth=4, heads=4)
+    hidden = [each for each in model.blocks.parameters() if each.ndim == 2]
+    others = [each for each in model.parameters() if not any(each is one for one in hidden)]
+    optimizers = [torch.optim.Muon(hidden, lr=0.02), torch.optim.AdamW(others, lr=6e-3)]
+    schedulers = [torch.optim.lr_scheduler.LinearLR(each, 1, 0.05, steps) for each in optimizers]
+    engine = Engine(model, optimizers, Config(zero=3, clip_norm=1.0), schedulers)
+
+    console = Console(quiet=engine.data_rank != 0, markup=False, highlight=False)
+    console.print(
+        f"A GPT of {sum(each.numel() for each in model.parameters()):,} parameters, sharded over "
+        f"{engine.data_size} {engine.device.type.upper()} ranks, on {len(text):,} bytes of text"
+    )
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}"),
+        TimeElapsedColumn(),
+    )
+    with Progress(*columns, console=console, refresh_per_second=4) as progress:
+        task, start = progress.add_task("", total=steps), time.perf_counter()
+        for batch in engine.loader(windows, _ROWS, epochs=steps):
+            loss = engine.train_step(batch, causal_lm).loss
+            rate = engine.steps * _ROWS * _CONTEXT / (time.perf_counter() - start)
+            progress.update(task, advance=1, description=f"loss {loss:.3f}  {rate:,.0f} tokens/s")
+            if engine.steps == steps:
+                break
+
+    memory = engine.memory()
+    console.print(
+        f"Weights, gradients and optimizer state: {memory.this_rank / 2**20:.1f} MiB per rank, "
+        f"against {memory.unsharded / 2**20:.1f} MiB unsharded"
+    )
+    with engine.gathered():
+        if engine.data_rank == 0:
+            prompt = torch.tensor([list(_PROMPT)], device=engine.device)
+            sample = bytes(model.generate(prompt, 240, temperature=0.6)[0].tolist())
+            shown = "".join(each for each in sample.decode(errors="replace") if each.isprintable())
+            console.print(f"Sample:\n{shown}")
+    engine.close()

@@ -1,0 +1,245 @@
+"""The engine: assembly, and the public methods."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self, TypeVar
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from shoal import precision, structure
+from shoal.agreement import check_ranks_agree
+from shoal.comm.mesh import Mesh
+from shoal.comm.world import choose_device, join_world
+from shoal.config import Config
+from shoal.data.batches import check_weight, marking_last, split, to_device, weigh
+from shoal.data.loader import Loader, Positions, Share
+from shoal.errors import ConfigError, ShoalError
+from shoal.evaluation import Tally, evaluating
+from shoal.kernels import allocator
+from shoal.zero import whole
+from shoal.zero.fill import Initialiser, share_buffers
+from shoal.zero.memory import Memory, measure_memory
+from shoal.zero.optimizers import owners_of
+from shoal.zero.sharding import Sharding
+from shoal.zero.update import StepResult, Updater
+
+__all__ = ["Engine", "StepResult"]
+
+T = TypeVar("T")
+BatchFunction = Callable[[Any, Any], Any]  # of the model and a micro-batch
+
+
+class Engine:
+    """Trains `model` on all ranks to the result that one process would reach.
+
+    Every rank builds the same engine. The model and the optimizers stay the objects they were,
+    and all ranks start from rank 0's weights. `init(model)` sets a meta-device model's weights
+    in place of its own initialisers.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer] | None,
+        config: Config | None = None,
+        scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
+        *,
+        init: Initialiser | None = None,
+    ) -> None:
+        config = Config() if config is None else config
+        for value, kind in ((model, nn.Module), (config, Config)):
+            if not isinstance(value, kind):
+                raise ConfigError(f"Expected a {kind.__name__}, not a {type(value).__name__}.")
+        self.model, self.config = model, config
+        self.device = choose_device(config.device)
+        join_world(self.device, config.timeout)
+        self._mesh = mesh = Mesh(config, self.device)
+        self.data_rank, self.data_size = mesh.rank, mesh.size
+        optimizers, schedulers = _listed(optimizer), _listed(scheduler)
+        with mesh.roll.together():
+            records = structure.describe(model)
+            structure.assign_blocks(model, records, config.units)
+            precision.assign_dtypes(model, records, config)
+            owners = owners_of(optimizers, records)
+            _check_schedulers(schedulers, optimizers)
+            mesh.roll.meet("Engine()")
+            check_ranks_agree(mesh.roll, config, model, records, optimizers)
+            mesh.divide()
+            self._sharding = Sharding(model, records, optimizers, owners, mesh, config, init)
+        self._custody = self._sharding.custody
+        self._updater = Updater(
+            model, self._custody, self._sharding.optimizers, schedulers, mesh, config
+        )
+        self._autocast = precision.Autocast(model, config.precision, self.device)
+        self._positions = Positions()
+        self._closed = False
+        allocator.return_freed_memory()
+        if self.device.type == "cpu":
+            allocator.keep_freed_memory()
+
+    @property
+    def steps(self) -> int:
+        """The steps taken so far, skipped ones included."""
+        return self._updater.steps
+
+    def train_step(self, batch: Any, loss_fn: BatchFunction) -> StepResult:
+        """One optimizer step on this rank's share of a batch, or on an iterator of micro-batches.
+
+        `loss_fn(model, micro_batch)` returns a mean loss, or (mean loss, weight).
+        """
+        with self._training("train_step"):
+            self._updater.meet("train_step")
+            accumulation = self._custody.accumulation
+            accumulation.calls += 1  # even with no rows on any rank, this is a step
+            for micro_batch, last in marking_last(split(batch, self.config.micro_batches)):
+                loss, weight = weigh(self._run(loss_fn, micro_batch), micro_batch)
+                accumulation.add(loss, weight, last)
+            return self._updater.step()
+
+    def backward(self, loss: Tensor, weight: float | Tensor | None = None) -> None:
+        """Add a mean loss to the next step's weighted mean. `weight` defaults to 1."""
+        with self._training("backward"):
+            weight = 1.0 if weight is None else check_weight(weight)
+            self._custody.accumulation.add(loss, weight, last=False)
+
+    def step(self) -> StepResult:
+        """Update the weights from all ranks' `backward` calls since the last step."""
+        with self._training("step"):
+            return self._updater.step()
+
+    def evaluate(self, batches: Iterable[Any], metric_fn: BatchFunction) -> Any:
+        """Weighted means, and gathered predictions, over all ranks' batches.
+
+        `metric_fn(model, micro_batch)` returns a mean or a dict of means, or (either, weight).
+        Tensors with rows are predictions, and come back joined in the data's order.
+        """
+        with self._collective("evaluate"), evaluating(self.model):
+            tally = Tally()
+            passed = batches.every_sample() if isinstance(batches, Loader) else batches
+            for index, batch in enumerate(passed):
+                for micro_batch in split(batch, self.config.micro_batches):
+                    tally.add(self._run(metric_fn, micro_batch), micro_batch, index)
+            self._mesh.roll.meet("the end of evaluate")
+            return tally.combine(self._mesh.roll)
+
+    def loader(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        epochs: int | None = None,
+        shuffle: bool | None = None,
+        seed: int = 0,
+        **options: Any,
+    ) -> Loader:
+        """This rank's share of each global batch of `batch_size`. `options` go to DataLoader.
+
+        It goes on from where the last loader on this data set stopped, for one epoch or until
+        `epochs` are done. Data sets with an index are shuffled unless `shuffle` is False.
+        """
+        share = Share(self.data_rank, self.data_size)
+        position = self._positions.of(dataset, shuffle is not False, seed)
+        options |= {"epochs": epochs, "shuffle": shuffle, "seed": seed}
+        return Loader(dataset, batch_size, share, position, lambda: self.steps, **options)
+
+    def full_state_dict(self) -> dict[str, Tensor]:
+        """A copy of the model's state dict on the CPU, with whole fp32 weights, on every rank."""
+        if self._custody.lent:
+            return whole.full_state_dict(self.model, self._custody)
+        with self._collective("full_state_dict"):
+            return whole.full_state_dict(self.model, self._custody)
+
+    @contextmanager
+    def gathered(self) -> Iterator[nn.Module]:
+        """Inside, the model is an ordinary one with whole fp32 weights. Edits persist."""
+        if self._custody.lent:
+            yield self.model
+            return
+        with (
+            self._collective("gathered"),
+            self._autocast.paused(),
+            whole.lend(self._custody, self._mesh),
+        ):
+            yield self.model
+
+    def memory(self) -> Memory:
+        """This rank's bytes of weights, gradients and optimizer state, and the unsharded total."""
+        with self._collective("memory"):
+            units, optimizers = self._custody.weights.units, self._sharding.optimizers
+            return measure_memory(units, optimizers, self._mesh, self.config.zero)
+
+    def close(self) -> None:
+        """Free all that the engine holds, and give the model back as an ordinary one.
+
+        It has the trained weights, on the device and in the dtype that it came with. So a model
+        that came on the meta device returns there.
+        """
+        if not self._closed:
+            with self._collective("close"):
+                self._closed = True
+                self._autocast.close()
+                self._sharding.close()
+            self._mesh.close()
+            self._positions = Positions()
+            allocator.return_freed_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # After an error the other ranks may be anywhere, and waiting for them would hide it.
+        if kind is None or self.data_size == 1:
+            self.close()
+
+    def _run(self, function: BatchFunction, micro_batch: Any) -> Any:
+        with self._autocast():
+            return function(self.model, to_device(micro_batch, self.device))
+
+    def _check_usable(self, call: str) -> None:
+        if self._closed:
+            raise ShoalError(f"{call}() was called on a closed engine.")
+        if self._custody.lent:
+            raise ShoalError(f"{call}() cannot be called inside gathered().")
+
+    @contextmanager
+    def _training(self, call: str) -> Iterator[None]:
+        """After an error nothing is left of the step, and the next one starts afresh."""
+        self._check_usable(call)
+        if not self._sharding.optimizers.all:
+            raise ShoalError(f"{call}() needs an optimizer; pass one when building the engine.")
+        try:
+            with self._mesh.roll.together():
+                yield
+        except BaseException:
+            self._custody.accumulation.clear()
+            self._custody.weights.release_all()
+            raise
+
+    @contextmanager
+    def _collective(self, call: str) -> Iterator[None]:
+        """A call that all ranks make, and in which all have rank 0's buffers."""
+        self._check_usable(call)
+        try:
+            with self._mesh.roll.together():
+                self._updater.meet(call)
+                share_buffers(structure.persistent_buffers(self.model), self._mesh)
+                yield
+        finally:
+            self._custody.weights.release_all()
+
+
+def _listed(value: T | Sequence[T] | None) -> list[T]:
+    return [] if value is None else list(value) if isinstance(value, Sequence) else [value]
+
+
+def _check_schedulers(schedulers: list[LRScheduler], optimizers: list[Optimizer]) -> None:
+    for scheduler in schedulers:
+        name = type(scheduler).__name__
+        if isinstance(scheduler, ReduceLROnPlateau) or not hasattr(scheduler, "step"):
+            raise ConfigError(
+                f"The engine cannot step a {name}; leave it out and step it yourself."
+            )
+        if getattr(scheduler, "optimizer", None) not in (None, *optimizers):
+            raise ConfigError(f"{name} belongs to an optimizer that the engine was not given.")

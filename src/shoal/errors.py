@@ -1,0 +1,49 @@
+"""The errors that Shoal raises on purpose."""
+
+from collections.abc import Iterable
+
+
+class ShoalError(Exception):
+    """Base of every error that Shoal raises on purpose."""
+
+
+class ConfigError(ShoalError, ValueError):
+    """An option is invalid, or does not fit the model, the optimizer or the ranks."""
+
+
+class MismatchError(ShoalError):
+    """The ranks disagree: they are in different calls, or hold different settings."""
+
+
+class PeerError(ShoalError):
+    """Another rank failed, left or fell silent. The cause lies with that rank."""
+
+
+class NonFiniteError(ShoalError):
+    """Too many steps in a row were skipped."""
+
+
+class JobError(ShoalError):
+    """A launched job failed."""
+
+    def __init__(self, message: str, exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+def listing(items: Iterable[object], limit: int = 5) -> str:
+    """Name the first few items, and count the rest."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def by_rank(values: Iterable[object]) -> str:
+    """Say which ranks hold which of `values`, given in rank order."""
+    holders: dict[str, list[int]] = {}
+    for rank, value in enumerate(values):
+        holders.setdefault(str(value), []).append(rank)
+    return "; ".join(
+        f"rank{'s' * (len(ranks) > 1)} {listing(ranks)}: {value}"
+        for value, ranks in holders.items()
+    )

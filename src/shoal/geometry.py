@@ -1,0 +1,59 @@
+"""Where tensors lie in a flat buffer, and which rank owns which part of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+ALIGNMENT = 32  # elements: a cache line at 16 bits
+
+# Rank r owns the elements from bounds[r] up to bounds[r + 1].
+Bounds = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    offsets: tuple[int, ...]
+    bounds: Bounds
+
+
+def even_bounds(total: int, parts: int) -> Bounds:
+    """Parts that differ by at most one element, the longer ones first."""
+    size, longer = divmod(total, parts)
+    return tuple(part * size + min(part, longer) for part in range(parts + 1))
+
+
+def single_owner(total: int, parts: int, owner: int) -> Bounds:
+    return (0,) * (owner + 1) + (total,) * (parts - owner)
+
+
+def within(bounds: Bounds, start: int, length: int) -> Bounds:
+    """The same ownership, seen from a window of the buffer."""
+    return tuple(min(max(bound - start, 0), length) for bound in bounds)
+
+
+def sliced_layout(sizes: Sequence[int], ranks: int) -> Layout:
+    """Equal shards, which may cut through tensors."""
+    offsets, end = [], 0
+    for size in sizes:
+        offsets.append(end)
+        end += _round_up(size, ALIGNMENT)
+    return Layout(tuple(offsets), even_bounds(_round_up(end, ALIGNMENT * ranks), ranks))
+
+
+def whole_layout(sizes: Sequence[int], loads: list[int]) -> Layout:
+    """Shards of whole tensors. `loads` carries each rank's total from buffer to buffer."""
+    owned: list[list[int]] = [[] for _ in loads]
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        owner = loads.index(min(loads))
+        owned[owner].append(index)
+        loads[owner] += sizes[index]
+    offsets, bounds, end = [0] * len(sizes), [0], 0
+    for indices in owned:
+        for index in indices:
+            offsets[index] = end
+            end += _round_up(sizes[index], ALIGNMENT)
+        bounds.append(end)
+    return Layout(tuple(offsets), tuple(bounds))
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,122 @@
+"""Linear layers: oneDNN where it beats the default BLAS, and gradients written in place."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass
+
+from shoal.kernels.destination import SMALLEST_WEIGHT, Destination, Destinations
+
+_PIECE = 1 << 20  # elements of a weight gradient made at a time, so that they stay in the cache
+_FEWEST_ROWS = 8  # with fewer, packing the weight costs oneDNN more than it gains
+
+
+@functools.cache
+def _onednn_is_faster() -> bool:
+    """MKL leaves AVX-512 unused on AMD processors. No timing race decides, so runs repeat."""
+    processor = Path("/proc/cpuinfo")
+    return (
+        torch.backends.mkl.is_available()
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and processor.exists()
+        and "AuthenticAMD" in processor.read_text()
+    )
+
+
+def _uses_onednn(left: Tensor) -> bool:
+    usable = left.dtype == torch.float32 and min(left.shape) >= _FEWEST_ROWS
+    return usable and not torch.is_grad_enabled() and _onednn_is_faster()
+
+
+def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    # oneDNN falls back on a reference loop for any other strides.
+    if _uses_onednn(left) and (right.is_contiguous() or right.t().is_contiguous()):
+        bias = bias if bias is None else bias.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], "")
+    return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+
+
+def _product_into(out: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
+    if not _uses_onednn(left):
+        out.addmm_(left, right, beta=0 if overwrite else 1)
+        return
+    right, rows = right.contiguous(), max(_PIECE // out.shape[1], 256)
+    for piece, factor in zip(out.split(rows), left.split(rows), strict=True):
+        (piece.copy_ if overwrite else piece.add_)(_product(factor, right))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        outputs_first: bool,
+        destination: Destination,
+    ) -> Tensor:
+        needs_rows, needs_weight = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(rows if needs_weight else None, weight if needs_rows else None)
+        ctx.outputs_first, ctx.destination = outputs_first, destination
+        return _product(rows, weight.t() if outputs_first else weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight = ctx.saved_tensors
+        of_rows = of_weight = of_bias = None
+        with DisableTorchFunctionSubclass(), torch.autocast("cpu", enabled=False):
+            if weight is not None:
+                of_rows = _product(gradient, weight if ctx.outputs_first else weight.t())
+            if rows is not None:
+                factors = (gradient.t(), rows) if ctx.outputs_first else (rows.t(), gradient)
+                if place := ctx.destination():
+                    _product_into(place[0], *factors, overwrite=place[1])
+                else:
+                    of_weight = _product(*factors)
+            if ctx.needs_input_grad[2]:
+                of_bias = gradient.sum(0)
+        return of_rows, of_weight, of_bias, None, None
+
+
+def _apply(
+    destination: Destination | None,
+    inputs: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    outputs_first: bool,
+) -> Tensor | None:
+    if destination is None or weight.dim() != 2 or weight.numel() < SMALLEST_WEIGHT:
+        return None
+    outputs, width = weight.shape if outputs_first else reversed(weight.shape)
+    if type(inputs) is not Tensor or inputs.is_nested or inputs.layout != torch.strided:
+        return None
+    if inputs.shape[-1:] != (width,) or not inputs.numel() or not inputs.is_cpu:
+        return None
+    if torch.is_autocast_enabled("cpu"):
+        if torch.get_autocast_dtype("cpu") != weight.dtype:
+            return None
+        inputs = inputs.to(weight.dtype) if inputs.dtype == torch.float32 else inputs
+    if inputs.dtype != weight.dtype:
+        return None
+    if bias is not None and (bias.shape, bias.dtype) != ((outputs,), weight.dtype):
+        return None
+    result = _Linear.apply(inputs.reshape(-1, width), weight, bias, outputs_first, destination)
+    return result.view(*inputs.shape[:-1], outputs)
+
+
+def linear(
+    destinations: Destinations, input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor | None:
+    return _apply(destinations(weight), input, weight, bias, outputs_first=True)
+
+
+def addmm(destinations: Destinations, *args: Any, **kwargs: Any) -> Tensor | None:
+    """The form that GPT-2's layers use."""
+    if kwargs or len(args) != 3 or args[1].dim() != 2:
+        return None
+    bias, inputs, weight = args
+    return _apply(destinations(weight), inputs, weight, bias, outputs_first=False)

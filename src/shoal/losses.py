@@ -1,0 +1,75 @@
+"""Loss functions for `train_step` and `evaluate`. Each returns (mean, labels that count)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shoal.data.batches import IGNORED_LABEL
+from shoal.errors import ShoalError
+
+__all__ = ["causal_lm", "classification", "cross_entropy"]
+
+
+def cross_entropy(
+    logits: Tensor, labels: Tensor, label_smoothing: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """In fp32, with the classes in the last dimension. Labels of -100 do not count."""
+    if labels.is_floating_point() and labels.shape == logits.shape:  # class probabilities
+        labels = labels.reshape(-1, logits.shape[-1])
+        count = labels.new_full((), len(labels))
+    elif labels.shape == logits.shape[:-1]:
+        labels = labels.reshape(-1).long()
+        count = (labels != IGNORED_LABEL).sum()
+    else:
+        raise ShoalError(
+            f"Logits of shape {tuple(logits.shape)} do not fit labels of shape "
+            f"{tuple(labels.shape)}: the classes must be in the last dimension."
+        )
+    wide = logits.reshape(-1, logits.shape[-1]).to(torch.promote_types(logits.dtype, torch.float32))
+    total = F.cross_entropy(wide, labels, reduction="sum", label_smoothing=label_smoothing)
+    return total / count.clamp(min=1), count
+
+
+def classification(
+    model: nn.Module, batch: Any, label_smoothing: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """`batch` is (inputs, labels), or a mapping of the model's arguments and "labels"."""
+    if isinstance(batch, Mapping) and "labels" in batch:
+        labels, output = batch["labels"], model(**_without_labels(batch))
+    elif isinstance(batch, list | tuple) and len(batch) >= 2:
+        labels, output = batch[-1], model(*batch[:-1])
+    else:
+        raise ShoalError('classification needs (inputs, labels), or a mapping with "labels".')
+    return cross_entropy(_logits(output), labels, label_smoothing)
+
+
+def causal_lm(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+    """Next-token loss. `batch` is token ids, or a mapping as Transformers' tokenizers make.
+
+    "labels" line up with the inputs, and are shifted here. Without them, every token is a label
+    unless "attention_mask" hides it or the token before it.
+    """
+    if isinstance(batch, Tensor):
+        # The last token predicts nothing, so the model need not see it.
+        return cross_entropy(_logits(model(batch[..., :-1])), batch[..., 1:])
+    if not isinstance(batch, Mapping) or not {"input_ids", "labels"} & batch.keys():
+        raise ShoalError('causal_lm needs a tensor of token ids, or a mapping with "input_ids".')
+    targets = batch["labels" if "labels" in batch else "input_ids"][..., 1:]
+    if "labels" not in batch and (mask := batch.get("attention_mask")) is not None:
+        targets = targets.masked_fill(mask[..., 1:] * mask[..., :-1] == 0, IGNORED_LABEL)
+    # Padding the labels spares a copy of the logits.
+    targets = F.pad(targets, (0, 1), value=IGNORED_LABEL)
+    return cross_entropy(_logits(model(**_without_labels(batch))), targets)
+
+
+def _without_labels(batch: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in batch.items() if name != "labels"}
+
+
+def _logits(output: Any) -> Tensor:
+    if isinstance(output, Mapping):
+        return output["logits"]
+    return getattr(output, "logits", output[0] if isinstance(output, tuple) else output)

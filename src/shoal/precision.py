@@ -1,0 +1,120 @@
+"""Which parameters compute in 16 bits, and the loss scale that fp16 needs."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from shoal.config import Config
+from shoal.hooks import Hook
+from shoal.structure import ROOT, Record, select
+
+_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Their kernels take 16-bit inputs beside fp32 parameters, but not the reverse.
+_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
+
+
+def assign_dtypes(model: nn.Module, records: list[Record], config: Config) -> None:
+    """Set each record's compute dtype. Under "fp32" a parameter computes as it came."""
+    dtype = _DTYPES[config.precision]
+    marked = {id(each) for group in select(model, config.keep_fp32, "keep_fp32") for each in group}
+    if dtype is not None:
+        marked |= _marked_by_model(model, dtype)
+    norms = {
+        id(parameter)
+        for module in model.modules()
+        if isinstance(module, _NORMS)
+        for parameter in module.parameters(recurse=False)
+    }
+    for record in records:
+        if not record.dtype.is_floating_point:
+            continue
+        if id(record.parameter) in marked:
+            record.compute_dtype = torch.promote_types(record.dtype, torch.float32)
+        elif dtype is not None and id(record.parameter) in norms:
+            record.compute_dtype = torch.float32
+            record.block = ROOT  # one small exchange for all of them, not one for each block
+        elif dtype is not None:
+            record.compute_dtype = dtype
+
+
+def _marked_by_model(model: nn.Module, dtype: torch.dtype) -> set[int]:
+    """Transformers models list what must stay fp32: one list for fp16, a strict one for both."""
+    lists = ["_keep_in_fp32_modules_strict"] + ["_keep_in_fp32_modules"] * (dtype == torch.float16)
+    parts = {part for name in lists for part in getattr(model, name, None) or ()}
+    return {
+        id(parameter)
+        for name, parameter in model.named_parameters()
+        if any(f".{part}." in f".{name}." for part in parts)
+    }
+
+
+class Autocast:
+    """Lets fp32 inputs and buffers meet 16-bit weights, in engine calls and in `model(...)`."""
+
+    def __init__(self, model: nn.Module, precision: str, device: torch.device) -> None:
+        self._enabled = True
+        self._dtype, self._device = _DTYPES[precision], device
+        self._entered: list[AbstractContextManager[object]] = []
+        self._handles: list[RemovableHandle] = []
+        if self._dtype is not None:
+            self._handles = [
+                model.register_forward_pre_hook(Hook(self._enter), prepend=True),
+                model.register_forward_hook(Hook(self._leave), always_call=True),
+            ]
+
+    def __call__(self) -> AbstractContextManager[object]:
+        if self._dtype is None or not self._enabled:
+            return nullcontext()
+        return torch.autocast(self._device.type, self._dtype, cache_enabled=False)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._enabled = False
+        try:
+            yield
+        finally:
+            self._enabled = True
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _enter(self) -> None:
+        self._entered.append(self())
+        self._entered[-1].__enter__()
+
+    def _leave(self) -> None:
+        self._entered.pop().__exit__(None, None, None)
+
+
+class LossScale:
+    """Keeps fp16 gradients in range: halves on overflow, doubles after a run of good steps."""
+
+    INITIAL = 2.0**16
+    GROWTH_INTERVAL = 2000
+
+    def __init__(self, fixed: float | None) -> None:
+        self.value = float(fixed or self.INITIAL)
+        # Losses are multiplied by their weights, which may be thousands of tokens. Counting in
+        # this unit keeps `value` the scale of a mean loss. 0 until the first weight is seen.
+        self.weight_unit = 0.0
+        self.good_steps = 0
+        self._dynamic = fixed is None
+
+    @property
+    def factor(self) -> float:
+        return self.value / self.weight_unit
+
+    def calibrate(self, weight: float) -> None:
+        self.weight_unit = 2.0 ** math.ceil(math.log2(weight))
+
+    def update(self, overflowed: bool) -> None:
+        self.good_steps = 0 if overflowed else self.good_steps + 1
+        if self._dynamic and overflowed:
+            self.value /= 2
+        elif self._dynamic and self.good_steps % self.GROWTH_INTERVAL == 0:
+            self.value *= 2

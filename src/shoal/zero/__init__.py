@@ -1,0 +1,1 @@
+"""ZeRO: the weights, gradients and optimizer state of a model, kept in sharded flat buffers."""

@@ -1,0 +1,153 @@
+"""The weighted mean of the losses since the last step, and its gradient as `.grad` shows it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from shoal.comm.mesh import Mesh
+from shoal.comm.roll import Entry, agreed
+from shoal.errors import MismatchError, ShoalError, listing
+from shoal.precision import LossScale
+from shoal.zero.gradients import Gradients, Totals
+from shoal.zero.unit import Slot, Unit
+
+_AFTER_ALL_OTHERS = 1 << 50  # so that every rank has finished its backward passes
+
+
+class Accumulation:
+    def __init__(
+        self, units: list[Unit], mesh: Mesh, sharded: bool, scale: LossScale | None
+    ) -> None:
+        self.gradients = Gradients(units, mesh, sharded)
+        self.scale = scale
+        self.calls = 0
+        self.loss_sum = torch.zeros((), dtype=torch.float64, device=mesh.device)
+        self._units, self._mesh = units, mesh
+        self._shown: dict[Slot, Tensor | None] = {}  # whole gradients that user code may edit
+        self._shown_totals = Totals(0.0, [])
+        self.gradients.before_reduce = self._take_back
+        mesh.roll.servers["show"] = self._serve_show
+        mesh.roll.servers["calibrate"] = self._serve_calibrate
+
+    def add(self, loss: Tensor, weight: float, last: bool) -> None:
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = (
+                f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            )
+            raise ShoalError(f"The loss must be a tensor of one element, a mean; got {found}.")
+        self.calls += 1
+        if weight == 0:  # its mean is 0/0, and so may its gradient be
+            return
+        if self.scale is not None and not self.scale.weight_unit:
+            self._mesh.roll.ask(
+                "calibrate", order=-math.ceil(math.log2(weight)) - 2000, value=weight
+            )
+        self.loss_sum += loss.detach().to(self.loss_sum).reshape(()) * weight
+        self.gradients.backward(loss.reshape(()), weight, self._factor, last)
+
+    def finish(self) -> Totals:
+        """Reduce everything into the shards, edits included. All ranks must have agreed to this."""
+        self._take_back()
+        return self.gradients.settle()
+
+    def divisor(self, totals: Totals) -> float:
+        """What the reduced sums are divided by to give the gradient of the mean loss."""
+        return totals.weight * self._factor if totals.weight else 1.0
+
+    def clear(self) -> None:
+        self.calls = 0
+        self.loss_sum.zero_()
+        self._shown.clear()
+        self.gradients.clear()
+
+    def gradient(self, slot: Slot) -> Tensor | None:
+        """The whole gradient of the mean loss so far, over all ranks."""
+        if self.gradients.running:
+            raise ShoalError(
+                f"`{slot.record.name}.grad` is not complete during backward. Read it after "
+                "engine.backward(loss), or use register_hook on the parameter."
+            )
+        if self.calls and (self.gradients.unsettled or slot not in self._shown):
+            self._mesh.roll.ask("show", slot.unit.index, _AFTER_ALL_OTHERS)
+        return self._shown.get(slot)
+
+    def set_gradient(self, slot: Slot, value: Tensor | None) -> None:
+        if value is not None and (not self.calls or value.shape != slot.record.shape):
+            raise ShoalError(
+                f"`{slot.record.name}.grad` takes a tensor of the parameter's shape, between "
+                "engine.backward(loss) and engine.step()."
+            )
+        if self.gradient(slot) is not value:
+            self._shown[slot] = value
+            if value is None and all(
+                self._shown.get(s, 0) is None for s in self._shown_totals.used
+            ):
+                self.clear()  # a zero_grad(): the dropped losses no longer count in the mean
+
+    @property
+    def _factor(self) -> float:
+        return 1.0 if self.scale is None else self.scale.factor
+
+    def _serve_calibrate(self, request: Entry, wanted: bool) -> None:
+        assert self.scale is not None
+        if not self.scale.weight_unit:  # the heaviest is served first
+            self.scale.calibrate(request.value)
+
+    def _serve_show(self, request: Entry, wanted: bool) -> None:
+        if b"\1" in self._mesh.roll.share(bytes([self.gradients.unsettled])):
+            self._take_back()
+        unit = self._units[request.subject]
+        if unit.slots[0] in self._shown:
+            return
+        totals = self._shown_totals = self.gradients.settle()
+        self._shown.update(dict.fromkeys(unit.slots))
+        if unit.gradient is not None:
+            whole = unit.gradient.new_empty(unit.numel)
+            torch.div(unit.gradient, self.divisor(totals), out=whole[unit.own])
+            self._mesh.shards.gather(whole, unit.bounds)
+            for slot in totals.used:
+                if slot.unit is unit:
+                    self._shown[slot] = slot.record.shaped(slot.of_whole(whole))
+
+    @torch.no_grad()
+    def _take_back(self) -> None:
+        """Put the edits of shown gradients into the shards."""
+        shown, self._shown = self._shown, {}
+        if not self._agree_on(shown):
+            return
+        divisor = self.divisor(self._shown_totals)
+        for slot, gradient in shown.items():
+            unit = slot.unit
+            self.gradients.mark(slot, gradient is not None)
+            if unit.gradient is None:
+                unit.gradient = unit.master.new_zeros(unit.shard_numel, dtype=unit.wide_dtype)
+            shard = slot.of_shard(unit.gradient)
+            flat = shard.new_zeros(slot.record.numel)
+            if gradient is not None:
+                slot.record.shaped(flat).copy_(gradient)
+            # What was only read keeps its exact bits.
+            shard.copy_(
+                torch.where(flat[slot.own] == shard / divisor, shard, flat[slot.own] * divisor)
+            )
+
+    def _agree_on(self, shown: dict[Slot, Tensor | None]) -> bool:
+        if not shown:
+            return False
+        sums = [_checksum(gradient) for gradient in shown.values()]
+        everyones = zip(*self._mesh.roll.share_json(sums), strict=True)
+        differing = [
+            s.record.name for s, seen in zip(shown, everyones, strict=True) if len(set(seen)) > 1
+        ]
+        if differing:
+            raise agreed(
+                MismatchError(
+                    f"The ranks edited the gradient of {listing(differing)} differently. `.grad` is "
+                    "the gradient over all ranks, so every rank must make the same edit."
+                )
+            )
+        return True
+
+
+def _checksum(gradient: Tensor | None) -> int | None:
+    return None if gradient is None else int(gradient.float().view(torch.int32).sum())

@@ -1,0 +1,186 @@
+"""Gives the masters and buffers their first values: rank 0's, or an initialiser's."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from shoal.comm.mesh import Mesh
+from shoal.comm.roll import agreed
+from shoal.errors import ConfigError, listing
+from shoal.zero.parameter import user_attributes
+from shoal.zero.unit import Slot
+from shoal.zero.weights import Weights
+
+Initialiser = Callable[[nn.Module], object]
+
+
+class Filler:
+    def __init__(self, model: nn.Module, weights: Weights, mesh: Mesh) -> None:
+        self._model, self._weights, self._mesh = model, weights, mesh
+        on_meta = [slot.index for slot in weights.slots if slot.record.parameter.is_meta]
+        buffers = [name for name, buffer in model.named_buffers() if buffer.is_meta]
+        on_meta, self._empty_buffers = mesh.roll.share_json([on_meta, buffers])[0]
+        # How often the constructor wrote each parameter that rank 0 has no values for.
+        self._empty = {
+            weights.slots[i]: weights.slots[i].record.parameter._version for i in on_meta
+        }
+
+    @torch.no_grad()
+    def take_values(self) -> None:
+        """Move each parameter into its unit, one at a time, and the buffers to the device."""
+        device = self._mesh.device
+        for slot in self._weights.slots:
+            record, parameter = slot.record, slot.record.parameter
+            values = torch.empty(record.numel, dtype=slot.unit.master_dtype, device=device)
+            if slot in self._empty:
+                self._weights.store(slot, _unset(values))
+            else:
+                if self._mesh.rank == 0:
+                    record.shaped(values).copy_(parameter)
+                self._weights.write(slot, values)
+            parameter.grad = None
+            replace_data(parameter, values)
+            self._weights.attach(slot)
+        self._weights.changed()
+        moved: dict[int, tuple[Tensor, Tensor]] = {}
+        for module in self._model.modules():
+            for name, buffer in module._buffers.items():
+                if buffer is not None and id(buffer) not in moved:
+                    empty = buffer.is_meta
+                    new = (
+                        _unset(torch.empty_like(buffer, device=device))
+                        if empty
+                        else buffer.to(device)
+                    )
+                    moved[id(buffer)] = buffer, new
+                module._buffers[name] = buffer if buffer is None else moved[id(buffer)][1]
+
+    @torch.no_grad()
+    def initialise(self, init: Initialiser | None) -> None:
+        """Each write to a held parameter is an edit, so only one is ever whole at a time."""
+        versions = {slot: slot.version for slot in self._empty}
+        fresh = {name: self._model.get_buffer(name) for name in self._empty_buffers}
+        fresh_versions = {name: buffer._version for name, buffer in fresh.items()}
+        replayed = init is None and not any(map(_is_transformers, self._model.modules()))
+        if init is not None:
+            init(self._model)
+        elif self._empty or self._empty_buffers:
+            self._run_own_initialisers()
+        unset = [s.record.name for s in self._empty if _is_unset(s.of_shard(s.unit.master), s)]
+        for name, buffer in fresh.items():
+            now = self._model.get_buffer(name)
+            untouched = now is buffer and now._version == fresh_versions[name]
+            if now.isnan().any() if now.is_floating_point() else untouched and now.numel():
+                unset.append(name)
+        self._refuse(unset, "No initialiser sets")
+        if replayed:
+            lost = [s for s, writes in self._empty.items() if writes > s.version - versions[s]]
+            self._refuse([s.record.name for s in lost], "Only the model's constructor initialises")
+        share_buffers(self._model.buffers(), self._mesh)
+
+    def _refuse(self, names: list[str], cause: str) -> None:
+        everyones = self._mesh.roll.share_json(names)
+        if names := list(dict.fromkeys(name for each in everyones for name in each)):
+            raise agreed(
+                ConfigError(
+                    f"{cause} {listing(names)}, and the meta device kept no values. Pass "
+                    "Engine(..., init=function), or set them in a reset_parameters() method."
+                )
+            )
+
+    def _run_own_initialisers(self) -> None:
+        pending = {id(slot.record.parameter) for slot in self._empty}
+        pending |= {id(self._model.get_buffer(name)) for name in self._empty_buffers}
+        with self._shielding(self._model.modules(), pending):
+            self._reset(self._model, set(pending), set())
+
+    def _reset(self, module: nn.Module, pending: set[int], seen: set[nn.Module]) -> None:
+        """Children first, as constructors run."""
+        if module in seen:
+            return
+        seen.add(module)
+        if _is_transformers(module):
+            for each in (*module.modules(), *module.parameters(), *module.buffers()):
+                vars(each).pop("_is_hf_initialized", None)
+            module.initialize_weights()  # type: ignore[operator]
+            for layer in module.modules():
+                _reset_adapters(layer)
+            return
+        for child in module.children():
+            self._reset(child, pending, seen)
+        # A tied weight keeps what its first module gave it.
+        with self._shielding([module], pending):
+            for method in ("reset_parameters", "_reset_parameters"):
+                if hasattr(type(module), method):
+                    getattr(module, method)()
+                    break
+        pending -= {id(each) for each in module._parameters.values()}
+        _reset_adapters(module)
+        if hasattr(type(module), "init_weights"):
+            module.init_weights()  # type: ignore[operator]
+        elif hasattr(type(module), "_init_weights"):
+            module.apply(module._init_weights)  # type: ignore[arg-type]
+
+    @contextmanager
+    def _shielding(self, modules: Iterable[nn.Module], pending: set[int]) -> Iterator[None]:
+        """Initialisers write to stand-ins for the tensors that have their values already."""
+        swapped = [
+            (table, name, tensor)
+            for module in modules
+            for table in (module._parameters, module._buffers)
+            for name, tensor in table.items()
+            if tensor is not None and id(tensor) not in pending and not tensor.is_meta
+        ]
+        for table, name, tensor in swapped:
+            table[name] = torch.empty_like(tensor, device="meta")  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            for table, name, tensor in swapped:
+                table[name] = tensor  # type: ignore[assignment]
+
+
+def replace_data(parameter: nn.Parameter, data: Tensor) -> None:
+    """`parameter.data = data`, which torch refuses to and from the meta device."""
+    if parameter.is_meta == data.is_meta:
+        parameter.data = data
+        return
+    replacement = nn.Parameter(data, parameter.requires_grad)
+    vars(replacement).update(user_attributes(parameter))
+    torch.utils.swap_tensors(parameter, replacement)
+
+
+def share_buffers(buffers: Iterable[Tensor], mesh: Mesh) -> None:
+    """Give every rank rank 0's values. All ranks must have agreed to this."""
+    dense = [buffer for buffer in buffers if buffer.layout == torch.strided]
+    for dtype in dict.fromkeys(buffer.dtype for buffer in dense if mesh.size > 1):
+        alike = [buffer for buffer in dense if buffer.dtype == dtype]
+        flat = torch.cat([buffer.detach().reshape(-1) for buffer in alike])
+        mesh.data.broadcast(flat.view(torch.uint8))
+        for buffer, values in zip(alike, flat.split([b.numel() for b in alike]), strict=True):
+            # Most never differ, and an expanded one cannot be written.
+            if not torch.equal(buffer, values.view(buffer.shape)):
+                buffer.data.copy_(values.view(buffer.shape))
+
+
+def _is_transformers(module: nn.Module) -> bool:
+    return hasattr(type(module), "initialize_weights") and hasattr(type(module), "_init_weights")
+
+
+def _reset_adapters(layer: nn.Module) -> None:
+    """LoRA's B matrix is a plain Linear, but must start at zero."""
+    if hasattr(type(layer), "reset_lora_parameters"):
+        for adapter in layer.r:  # type: ignore[union-attr]
+            layer.reset_lora_parameters(adapter, True)  # type: ignore[operator]
+
+
+def _unset(tensor: Tensor) -> Tensor:
+    return tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
+
+
+def _is_unset(shard: Tensor, slot: Slot) -> bool:
+    if shard.is_floating_point():
+        return bool(shard.isnan().any())
+    return slot.version == 0 and slot.record.numel > 0

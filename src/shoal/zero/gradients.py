@@ -1,0 +1,231 @@
+"""The one path that gradients take: into a unit's local buffer, then summed into its shards.
+
+Backward only adds, and a unit may be reduced any number of times. So a guess that a unit is
+complete can cost an extra exchange, but never a wrong sum.
+"""
+
+import struct
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass
+
+from shoal.comm.lane import Wait
+from shoal.comm.mesh import Mesh
+from shoal.comm.roll import Entry
+from shoal.comm.transport import sum_into
+from shoal.errors import ShoalError
+from shoal.structure import ROOT
+from shoal.zero.unit import Slot, Unit
+from shoal.zero.weights import backward_order
+
+_BLOCKS_OPEN = 2  # besides the root; an idle parameter must not keep its block's buffer waiting
+_REDUCES_IN_FLIGHT = 1
+_NOTHING, _NARROW, _WIDE = range(3)  # what a rank holds for a unit
+_WEIGHT = struct.Struct("d")
+
+
+@dataclass
+class _Buffer:
+    flat: Tensor
+    written: set[Slot] = field(default_factory=set)  # the rest of `flat` is garbage
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What the ranks have accumulated between them."""
+
+    weight: float
+    used: list[Slot]  # the parameters that got a gradient on some rank
+
+
+class Gradients:
+    _engines_in_backward: ClassVar[int] = 0
+
+    def __init__(self, units: list[Unit], mesh: Mesh, sharded: bool) -> None:
+        self.weight = 0.0  # of this rank's losses since the last step
+        self.running = False
+        self.unsettled = False
+        self.before_reduce = lambda: None
+        self._units, self._mesh, self._sharded = units, mesh, sharded
+        self._slots = [slot for unit in units for slot in unit.slots]
+        self._used = np.zeros(len(self._slots), dtype=np.uint8)
+        self._buffers: dict[Unit, _Buffer] = {}  # the last written at the end
+        self._sums: dict[Unit, Tensor] = {}  # of earlier 16-bit buffers, not yet reduced
+        self._in_flight: deque[tuple[Wait, list[Tensor]]] = deque()
+        self._missing: Counter[Unit] = Counter()
+        self._reduce_early = False
+        self._task: int | None = None
+        self.handles = [
+            self._hook(slot) for slot in self._slots if slot.unit.dtype.is_floating_point
+        ]
+        mesh.roll.servers["reduce"] = self._serve_reduce
+
+    def backward(self, loss: Tensor, weight: float, factor: float, last: bool) -> None:
+        """Add the gradient of `loss * weight * factor`. `last`: the step follows at once."""
+        self.weight += weight
+        self.unsettled = True
+        self._reduce_early = self._sharded or last
+        for unit in list(self._buffers):
+            if unit.dtype != unit.wide_dtype:
+                self._widen(unit)
+        with DisableTorchFunctionSubclass():
+            trainable = [slot for slot in self._slots if slot.record.parameter.requires_grad]
+        self._missing = Counter(slot.unit for slot in trainable)
+        scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * (weight * factor)
+        if not scaled.requires_grad:  # this rank's branch holds nothing trainable
+            return
+        scaled.register_hook(self._note_task)
+        self.running = True
+        Gradients._engines_in_backward += 1
+        try:
+            scaled.backward()
+        finally:
+            Gradients._engines_in_backward -= 1
+            self.running, self._task = False, None
+        for unit in list(self._buffers):
+            self._complete(unit)
+
+    def destination(self, slot: Slot) -> tuple[Tensor, bool] | None:
+        """Where a kernel may put a gradient itself, and whether to overwrite rather than add.
+
+        None in any pass but the engine's own, such as a `torch.autograd.grad` nested in it.
+        """
+        if torch._C._current_graph_task_id() != self._task or torch.is_grad_enabled():
+            return None
+        return None if slot.record.parameter._backward_hooks else self._open(slot)
+
+    def settle(self) -> Totals:
+        """Reduce what is still local. All ranks must have agreed to this."""
+        held = bytes(self._held(unit) for unit in self._units)
+        reports = self._mesh.roll.share(_WEIGHT.pack(self.weight) + held + self._used.tobytes())
+        flags = np.max([np.frombuffer(each, np.uint8, offset=_WEIGHT.size) for each in reports], 0)
+        for unit, widest in zip(self._units, flags, strict=False):
+            if widest != _NOTHING:
+                self._reduce(unit, wide=widest == _WIDE, contribute=True)
+        self._wait_until(0)
+        self.unsettled = False
+        used = [self._slots[index] for index in np.flatnonzero(flags[len(held) :])]
+        return Totals(sum(_WEIGHT.unpack_from(each)[0] for each in reports), used)
+
+    def mark(self, slot: Slot, used: bool) -> None:
+        self._used[slot.index] = used
+
+    def clear(self) -> None:
+        self._wait_until(0)
+        self.weight, self.unsettled = 0.0, False
+        self._used[:] = 0
+        self._buffers.clear()
+        self._sums.clear()
+        for unit in self._units:
+            unit.gradient = None
+
+    def _hook(self, slot: Slot) -> torch.utils.hooks.RemovableHandle:
+        # A frozen parameter refuses a hook, but keeps one for when it is unfrozen.
+        parameter = slot.record.parameter
+        trainable = parameter.requires_grad
+        parameter.requires_grad_(True).grad = None
+        handle = parameter.register_post_accumulate_grad_hook(partial(self._arrived, slot))
+        parameter.requires_grad_(trainable)
+        return handle
+
+    def _note_task(self, _: Tensor) -> None:
+        self._task = torch._C._current_graph_task_id()
+
+    def _arrived(self, slot: Slot, parameter: Tensor) -> None:
+        if type(parameter) is torch.nn.Parameter:  # inside `gathered`, the model is ordinary
+            return
+        with DisableTorchFunctionSubclass(), torch.no_grad():
+            gradient = Tensor.grad.__get__(parameter)  # type: ignore[attr-defined]
+            Tensor.grad.__set__(parameter, None)  # type: ignore[attr-defined]
+            if not self.running:
+                if Gradients._engines_in_backward:
+                    return  # another engine's loss passes through this model, as in a GAN
+                raise ShoalError("Call engine.backward(loss) instead of loss.backward().")
+            if gradient is not None:
+                target, first = self._open(slot)
+                (target.copy_ if first else target.add_)(gradient.to_dense())
+            self._missing[slot.unit] -= 1
+            if not self._missing[slot.unit] and slot.unit in self._buffers:
+                self._complete(slot.unit)
+
+    def _open(self, slot: Slot) -> tuple[Tensor, bool]:
+        unit = slot.unit
+        buffer = self._buffers.pop(unit, None)
+        if buffer is None:
+            if self._reduce_early:
+                self._make_room(unit)
+            buffer = _Buffer(self._mesh.shards.empty(unit.numel, unit.dtype))
+        self._buffers[unit] = buffer
+        first = slot not in buffer.written
+        buffer.written.add(slot)
+        self._used[slot.index] = True
+        return slot.record.shaped(slot.of_whole(buffer.flat)), first
+
+    def _make_room(self, unit: Unit) -> None:
+        others = [each for each in self._buffers if each.block not in (ROOT, unit.block)]
+        while len({each.block for each in others}) >= _BLOCKS_OPEN:
+            self._complete(others.pop(0))
+
+    def _complete(self, unit: Unit) -> None:
+        if self._reduce_early:
+            self._mesh.roll.ask("reduce", unit.index, backward_order(unit) + 1, self._held(unit))
+        elif unit in self._sums:
+            self._widen(unit)
+
+    def _held(self, unit: Unit) -> int:
+        return _WIDE if unit in self._sums else _NARROW if unit in self._buffers else _NOTHING
+
+    def _take(self, unit: Unit) -> Tensor | None:
+        """Close a unit's buffer, with zeros for the parameters that were idle."""
+        if (buffer := self._buffers.pop(unit, None)) is None:
+            return None
+        for slot in unit.slots:
+            if slot not in buffer.written:
+                slot.of_whole(buffer.flat).zero_()
+        return buffer.flat
+
+    def _widen(self, unit: Unit) -> None:
+        if (flat := self._take(unit)) is None:
+            return
+        if unit in self._sums:
+            sum_into(self._sums[unit], [flat], add=True)
+        else:
+            self._sums[unit] = self._mesh.shards.empty(unit.numel, unit.wide_dtype).copy_(flat)
+
+    def _serve_reduce(self, request: Entry, wanted: bool) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            self._reduce(self._units[request.subject], request.value == _WIDE, contribute=wanted)
+
+    def _reduce(self, unit: Unit, wide: bool, contribute: bool) -> None:
+        self.before_reduce()
+        shards, replicas = self._mesh.shards, self._mesh.replicas
+        if contribute and wide:
+            self._widen(unit)
+        mine = (self._sums.pop(unit, None) if wide else self._take(unit)) if contribute else None
+        dtype = unit.wide_dtype if wide else unit.dtype
+        local = shards.empty(unit.numel, dtype).zero_() if mine is None else mine
+        new_shard = partial(replicas.empty, unit.shard_numel, unit.wide_dtype)
+        add = unit.gradient is not None
+        total = unit.gradient = new_shard() if unit.gradient is None else unit.gradient
+        addend = new_shard() if add and replicas.size > 1 else total
+
+        def reduce() -> None:
+            shards.reduce(local, unit.bounds, addend, add and addend is total)
+            if replicas.size > 1:
+                replicas.all_reduce(addend)
+            if addend is not total:
+                total.add_(addend)
+
+        self._in_flight.append((self._mesh.lane.run(reduce), [local, addend]))
+        self._wait_until(_REDUCES_IN_FLIGHT * self._mesh.lane.overlaps)
+
+    def _wait_until(self, in_flight: int) -> None:
+        while len(self._in_flight) > in_flight:
+            self._in_flight[0][0]()
+            self._in_flight.popleft()

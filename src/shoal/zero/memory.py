@@ -1,0 +1,41 @@
+"""The bytes of training state on one rank."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from shoal.comm.mesh import Mesh
+from shoal.zero.optimizers import Optimizers
+from shoal.zero.unit import Unit
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Without activations, or the few blocks that are being gathered or reduced."""
+
+    weights: int
+    gradients: int
+    optimizer: int  # its state, and the masters where they are not the weights themselves
+    unsharded: int  # what each rank would hold at stage 0
+
+    @property
+    def this_rank(self) -> int:
+        return self.weights + self.gradients + self.optimizer
+
+
+def measure_memory(units: list[Unit], optimizers: Optimizers, mesh: Mesh, zero: int) -> Memory:
+    """All ranks must have agreed to this."""
+    weights = gradients = masters = whole = 0
+    for unit in units:
+        weights += (unit.shard_numel if zero == 3 else unit.numel) * unit.dtype.itemsize
+        master = 0 if unit.master.dtype == unit.dtype else unit.master.itemsize
+        trained = any(slot.record.parameter.requires_grad for slot in unit.slots)
+        gradient = unit.wide_dtype.itemsize if trained and optimizers.all else 0
+        gradients += (unit.shard_numel if zero >= 2 else unit.numel) * gradient
+        masters += unit.shard_numel * master
+        whole += unit.numel * (unit.dtype.itemsize + master + gradient)
+    leaves = tree_leaves([list(optimizer.state.values()) for optimizer in optimizers.all])
+    state = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
+    whole += sum(mesh.roll.share_json(state)) // mesh.replicas.size
+    return Memory(weights, gradients, masters + state, whole)

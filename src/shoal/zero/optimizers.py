@@ -1,0 +1,257 @@
+"""Binds the user's own optimizer objects to this rank's masters."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+from torch.utils._pytree import tree_leaves
+
+from shoal.errors import ConfigError, ShoalError
+from shoal.structure import Record
+from shoal.zero.parameter import user_attributes
+from shoal.zero.unit import Slot, Unit
+
+# Exactly these classes may step on slices. A subclass, like any other class, may look at shapes.
+_ELEMENTWISE = {
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adadelta, optim.Adagrad, optim.Adamax),
+    *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.ASGD),
+}
+_REFUSED = {
+    optim.LBFGS: "runs the model itself, many times a step",
+    optim.SparseAdam: "needs sparse gradients, and Shoal's are dense; use Adam",
+}
+
+
+class Piece(nn.Parameter):
+    """This rank's part of a parameter, in an optimizer's group. `.grad` is the parameter's."""
+
+    _slot: Slot
+
+    @property  # type: ignore[override]
+    def grad(self) -> Tensor | None:
+        return self._slot.record.parameter.grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        self._slot.record.parameter.grad = value
+
+
+def is_elementwise(optimizer: optim.Optimizer) -> bool:
+    return type(optimizer) in _ELEMENTWISE
+
+
+def owners_of(
+    optimizers: Sequence[optim.Optimizer], records: list[Record]
+) -> dict[Record, optim.Optimizer]:
+    """The optimizer of each parameter that has one. Refuses what cannot be bound."""
+    by_id = {id(record.parameter): record for record in records}
+    owners: dict[Record, optim.Optimizer] = {}
+    for optimizer in optimizers:
+        name = type(optimizer).__name__
+        if not isinstance(optimizer, optim.Optimizer):
+            raise ConfigError(f"Expected a torch.optim.Optimizer instance, not a {name}.")
+        if type(optimizer) in _REFUSED:
+            raise ConfigError(f"{name} is not supported: it {_REFUSED[type(optimizer)]}.")
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+            if (record := by_id.get(id(parameter))) is None:
+                raise _stranger(optimizer, parameter)
+            if record in owners:
+                raise ConfigError(f"`{record.name}` is in more than one optimizer or group.")
+            owners[record] = optimizer
+    return owners
+
+
+def _stranger(optimizer: optim.Optimizer, parameter: Tensor) -> ConfigError:
+    return ConfigError(
+        f"{type(optimizer).__name__} holds a tensor of shape {tuple(parameter.shape)} that is not "
+        "a parameter of the model. Make every trained tensor a parameter of the model, and build "
+        "a new optimizer from the model as it is now."
+    )
+
+
+class Optimizers:
+    def __init__(
+        self, optimizers: Sequence[optim.Optimizer], units: list[Unit], ranks: int
+    ) -> None:
+        self.all = list(optimizers)
+        self.pieces: dict[Slot, nn.Parameter] = {}
+        self._slots = {id(slot.record.parameter): slot for unit in units for slot in unit.slots}
+        self._owners: dict[Slot, optim.Optimizer] = {}
+        self._ranks = ranks
+        self._stepping = False
+        self._versions: list[int] = []
+        for optimizer in optimizers:
+            _prefer_fused(optimizer)
+            optimizer.register_step_pre_hook(self._refuse_stray_step)
+            optimizer.register_state_dict_pre_hook(self._refuse_partial_state)
+            optimizer.register_load_state_dict_pre_hook(self._refuse_partial_state)
+        self.bind_new_parameters()
+
+    @property
+    def rates(self) -> list[float]:
+        groups = (group for optimizer in self.all for group in optimizer.param_groups)
+        return [float(group.get("lr") or 0.0) for group in groups]
+
+    @property
+    def edited(self) -> bool:
+        """Whether an optimizer changed masters outside a step, as schedule-free ones do."""
+        return self._versions != [piece._version for piece in self.pieces.values()]
+
+    def note_published(self) -> None:
+        self._versions = [piece._version for piece in self.pieces.values()]
+
+    def bind_new_parameters(self) -> None:
+        """Replace the model's parameters in the groups, including groups added since set-up."""
+        count = len(self.pieces)
+        for optimizer in self.all:
+            for group in optimizer.param_groups:
+                for index, parameter in enumerate(group["params"]):
+                    if type(parameter) is not Piece:
+                        group["params"][index] = self._bind(optimizer, parameter)
+        if len(self.pieces) != count:
+            self.note_published()
+
+    def step(self, used: list[Slot], divisor: float) -> None:
+        """Update the masters with the reduced gradients over `divisor`."""
+        self._widen_masters({slot.unit for slot in used})
+        mine = [slot for slot in used if slot in self.pieces and self._owns(slot)]
+        self._stepping = True
+        try:
+            for piece in self.pieces.values():
+                piece.__class__ = nn.Parameter  # optimizers take their fast paths for this class
+            for slot in mine:
+                assert slot.unit.gradient is not None
+                self.pieces[slot].grad = self._view(slot, slot.unit.gradient)
+            for optimizer in self.all:
+                slots = [slot for slot in mine if self._owners[slot] is optimizer]
+                if slots:
+                    self._step(optimizer, slots, divisor)
+                optimizer._opt_called = True  # type: ignore[attr-defined]  # schedulers check it
+        finally:
+            self._stepping = False
+            for piece in self.pieces.values():
+                piece.grad = None
+                piece.__class__ = Piece
+
+    def close(self) -> None:
+        for piece in self.pieces.values():
+            piece.__class__, piece.__dict__, piece.data = nn.Parameter, {}, piece.new_empty(0)
+        for optimizer in self.all:
+            optimizer.state.clear()
+        self.pieces, self._slots, self._owners, self.all = {}, {}, {}, []
+
+    def _step(self, optimizer: optim.Optimizer, slots: list[Slot], divisor: float) -> None:
+        pieces = [self.pieces[slot] for slot in slots]
+        if _divides_in_kernel(optimizer):
+            scale = torch.full((), divisor, dtype=torch.float32, device=pieces[0].device)
+            optimizer.grad_scale = scale  # type: ignore[attr-defined]
+            optimizer.step()
+            del optimizer.grad_scale  # type: ignore[attr-defined]
+            return
+        torch._foreach_div_([piece.grad for piece in pieces], divisor)  # type: ignore[misc]
+        addresses = [piece.data_ptr() for piece in pieces]
+        optimizer.step()
+        for slot, piece, address in zip(slots, pieces, addresses, strict=True):
+            if piece.data_ptr() != address:  # the optimizer wrote `p.data = ...`
+                piece.data = self._view(slot, slot.unit.master).copy_(piece.data)
+
+    def _owns(self, slot: Slot) -> bool:
+        return slot.own.stop > slot.own.start
+
+    def _view(self, slot: Slot, shard: Tensor) -> Tensor:
+        if is_elementwise(self._owners[slot]):
+            return slot.of_shard(shard)
+        if self._owns(slot):
+            return slot.record.shaped(slot.of_shard(shard))
+        return shard.new_zeros(()).expand(slot.record.shape)  # never gets a gradient
+
+    def _bind(self, optimizer: optim.Optimizer, parameter: Tensor) -> nn.Parameter:
+        if (slot := self._slots.get(id(parameter))) is None:
+            raise _stranger(optimizer, parameter)
+        if slot in self.pieces:
+            raise ConfigError(f"`{slot.record.name}` is in more than one optimizer or group.")
+        if not (is_elementwise(optimizer) or slot.unit.holds_whole_tensors or self._ranks == 1):
+            raise ConfigError(f"Give `{slot.record.name}` to its optimizer before set-up.")
+        self._owners[slot] = optimizer
+        piece = nn.Parameter(self._view(slot, slot.unit.master), slot.unit.dtype.is_floating_point)
+        vars(piece).update(user_attributes(parameter), _slot=slot)
+        piece.__class__ = Piece
+        if (state := optimizer.state.pop(parameter, None)) is not None:
+            optimizer.state[piece] = dict(self._local_state(slot, state))
+        self.pieces[slot] = piece
+        return piece
+
+    def _local_state(self, slot: Slot, state: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        """State from before set-up: Adagrad's from construction, or any from earlier steps."""
+        record, unit = slot.record, slot.unit
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.is_meta:
+                value = _initial_state(self._owners[slot], key, value)
+            if not isinstance(value, Tensor):
+                yield key, value
+            elif key in ("step", "mu_product", "eta", "mu") and not value.dim():
+                on_device = any(g.get("fused") for g in self._owners[slot].param_groups)
+                yield key, value.to(unit.master.device) if on_device else value
+            elif value.shape == record.shape and value.is_floating_point():
+                shard = unit.master.new_empty(record.numel, dtype=unit.wide_dtype)
+                record.shaped(shard).copy_(value)
+                local = shard[slot.own].clone()
+                whole = self._owns(slot) and not is_elementwise(self._owners[slot])
+                yield key, record.shaped(local) if whole else local
+            else:
+                yield key, value.to(unit.master.device)
+
+    def _widen_masters(self, units: set[Unit]) -> None:
+        """A unit that was frozen in 16 bits gets fp32 masters when it first trains."""
+        for unit in units:
+            if unit.master.dtype != unit.wide_dtype:
+                unit.master = unit.master.to(unit.wide_dtype)
+                for slot in unit.slots:
+                    if slot in self.pieces:
+                        self.pieces[slot].data = self._view(slot, unit.master)
+
+    def _refuse_stray_step(self, *_: Any) -> None:
+        if not self._stepping:
+            raise ShoalError("An engine has taken this optimizer; call engine.step() instead.")
+
+    def _refuse_partial_state(self, *_: Any) -> None:
+        raise ShoalError(
+            "An engine has taken this optimizer, so its state is laid out for this rank alone. "
+            "Load a state_dict before building the engine."
+        )
+
+
+def check_holds_no_parameters(optimizer: optim.Optimizer, records: list[Record]) -> None:
+    parameters = {id(record.parameter) for record in records}
+    others = [value for value in vars(optimizer).values() if value is not optimizer.param_groups]
+    if any(id(leaf) in parameters for leaf in tree_leaves(others)):
+        raise ConfigError(
+            f"{type(optimizer).__name__} keeps parameters outside its param_groups, so it would "
+            "update tensors that hold no master."
+        )
+
+
+def _initial_state(optimizer: optim.Optimizer, key: str, meta: Tensor) -> Tensor:
+    if type(optimizer) is not optim.Adagrad:
+        raise ConfigError(f"{type(optimizer).__name__} built its `{key}` on the meta device.")
+    value = optimizer.defaults["initial_accumulator_value"] if key == "sum" else 0.0
+    return torch.full_like(meta, value, device="cpu")
+
+
+def _prefer_fused(optimizer: optim.Optimizer) -> None:
+    """One pass over memory instead of about ten, unless the user chose an implementation."""
+    if type(optimizer) in (optim.Adam, optim.AdamW):
+        for options in (optimizer.defaults, *optimizer.param_groups):
+            if (
+                options["fused"] is None
+                and not options["foreach"]
+                and not options["differentiable"]
+            ):
+                options["fused"] = options["foreach"] is None
+
+
+def _divides_in_kernel(optimizer: optim.Optimizer) -> bool:
+    hooked = len(optimizer._optimizer_step_pre_hooks) > 1  # a user's hook must see true gradients
+    fused = all(group.get("fused") for group in optimizer.param_groups)
+    return type(optimizer) in (optim.Adam, optim.AdamW) and fused and not hooked

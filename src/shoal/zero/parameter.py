@@ -1,0 +1,291 @@
+"""What a model's parameters are while an engine holds them.
+
+Every torch operation on one passes through `_dispatch`, wherever it is written. So a read finds
+the weight present, an edit reaches the master, and no hook on the model's outputs is needed.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunctionSubclass
+
+from shoal.comm.roll import Roll
+from shoal.errors import ShoalError
+from shoal.kernels import Kernel
+from shoal.zero.accumulation import Accumulation
+from shoal.zero.saved import saving_places
+from shoal.zero.unit import Slot
+from shoal.zero.weights import Weights
+
+Operation = Callable[..., Any]
+
+
+@dataclass
+class Custody:
+    """What the parameters of one engine have in common."""
+
+    roll: Roll
+    weights: Weights
+    accumulation: Accumulation
+    kernels: dict[Operation, Kernel]
+    lent: bool = False  # inside `gathered`
+
+
+class _Held(Tensor):
+    _slot: Slot
+    _custody: Custody
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Operation, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with DisableTorchFunctionSubclass():
+            return _dispatch(func, args, kwargs or {})
+
+    def _ordinary(self) -> Tensor:
+        """The weights as an ordinary tensor on the same memory."""
+        with DisableTorchFunctionSubclass():
+            _make_present([self])
+            return self.detach()
+
+    def _copy(self) -> Tensor:
+        """In the dtype that the model came in, since a copy has no engine to mix precisions."""
+        values, record = self._ordinary(), self._slot.record
+        return values.to(record.dtype if values.dtype == record.compute_dtype else None, copy=True)
+
+
+class WeightView(_Held):
+    """A tensor on a parameter's memory: `p.data`, `p.detach()`, `p[0]`, a `state_dict` entry."""
+
+    _generation: int
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self._ordinary().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._ordinary().__reduce_ex__(protocol)
+
+
+class HeldParameter(_Held, nn.Parameter):
+    @property  # type: ignore[override]
+    def grad(self) -> Tensor | None:
+        return self._custody.accumulation.gradient(self._slot)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        self._custody.accumulation.set_gradient(self._slot, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        plain = nn.Parameter(self._copy(), self.requires_grad)
+        vars(plain).update(copy.deepcopy(user_attributes(self), memo))
+        return plain
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return copy.deepcopy(self).__reduce_ex__(protocol)
+
+
+def user_attributes(parameter: Tensor) -> dict[str, Any]:
+    return {
+        name: value for name, value in vars(parameter).items() if name not in _Held.__annotations__
+    }
+
+
+def hold(slot: Slot, custody: Custody) -> None:
+    parameter = slot.record.parameter
+    slot.version = parameter._version
+    vars(parameter).update(_slot=slot, _custody=custody)
+    parameter.__class__ = HeldParameter
+
+
+def let_go(slot: Slot) -> None:
+    parameter = slot.record.parameter
+    parameter.__class__ = nn.Parameter
+    parameter.__dict__ = user_attributes(parameter)
+
+
+class _Kind(Enum):
+    BOOKKEEPING = auto()  # needs no values
+    READ = auto()
+    EDIT = auto()
+    RESHAPE = auto()  # in place
+    ASSIGN = auto()  # p.data = ...
+    IGNORED = auto()
+
+
+_NAMED_KINDS = {
+    name: kind
+    for kind, names in {
+        _Kind.BOOKKEEPING: """size dim ndimension numel nelement element_size get_device __len__
+            is_floating_point is_complex is_signed is_inference requires_grad_ register_hook
+            register_post_accumulate_grad_hook retain_grad backward grad __dir__ detach_
+            empty_like zeros_like ones_like new_empty new_zeros new_ones new_full new_tensor
+            _has_compatible_shallow_copy_type""",
+        _Kind.EDIT: """__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__
+            __imod__ __ipow__ __iand__ __ior__ __ixor__ __ilshift__ __irshift__""",
+        _Kind.RESHAPE: """set_ resize_ resize_as_ as_strided_ squeeze_ unsqueeze_ t_ transpose_
+            swapaxes_ swapdims_ share_memory_""",
+        _Kind.IGNORED: "_cudnn_rnn_flatten_weight",  # it would move weights out of their unit
+    }.items()
+    for name in names.split()
+}
+_VALUE_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "__cuda_array_interface__"}
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind(func: Operation) -> _Kind:
+    name = getattr(func, "__name__", "").partition(".")[0]
+    if name in ("__get__", "__set__"):
+        if getattr(getattr(func, "__self__", None), "__name__", "") not in _VALUE_PROPERTIES:
+            return _Kind.BOOKKEEPING
+        return _Kind.READ if name == "__get__" else _Kind.ASSIGN
+    in_place = name.endswith("_") and not name.endswith("__")
+    return _NAMED_KINDS.get(name, _Kind.EDIT if in_place else _Kind.READ)
+
+
+def _held_in(values: Any) -> Iterator[_Held]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _held_in(value)
+        # A view outlives its engine as a plain copy of the values.
+        elif isinstance(value, _Held) and value._custody.weights.units:
+            yield value
+
+
+def _dispatch(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
+    kind = _kind(func)
+    if kind is _Kind.BOOKKEEPING:
+        return func(*args, **kwargs)
+    if kind is _Kind.IGNORED:
+        return None
+    if kind in (_Kind.ASSIGN, _Kind.RESHAPE) and isinstance(args[0], HeldParameter):
+        return _assign(args[0], args[1] if kind is _Kind.ASSIGN else None)
+    written = kwargs.get("out")
+    if kind is _Kind.EDIT or kwargs.get("inplace"):
+        written = args[0] if args else next(iter(kwargs.values()))
+    if targets := list(_held_in([written])):
+        _edit(func, args, kwargs, targets)
+        return written
+    return _read(func, args, kwargs)
+
+
+def _make_present(operands: list[_Held]) -> None:
+    for weights in dict.fromkeys(each._custody.weights for each in operands):
+        if weights.come_and_go:
+            mine = [each for each in operands if each._custody.weights is weights]
+            stale = [
+                each for each in mine if getattr(each, "_generation", -1) != weights.generation
+            ]
+            weights.require([each._slot.unit for each in stale])
+            for view in stale:
+                if isinstance(view, WeightView) and not view._custody.lent:
+                    view.untyped_storage().copy_(view._slot.record.parameter.untyped_storage())
+                    view._generation = weights.generation
+
+
+def _read(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
+    operands = list(_held_in((args, tuple(kwargs.values()))))
+    if not operands:
+        return func(*args, **kwargs)
+    _make_present(operands)
+    transformed = torch._C._are_functorch_transforms_active()
+    transient = [
+        (each, each._slot, each._custody.weights)
+        for each in operands
+        if each._custody.weights.come_and_go and torch.is_grad_enabled() and not transformed
+    ]
+    with saving_places(transient) if transient else nullcontext():  # type: ignore[attr-defined]
+        kernel = None if transformed else operands[0]._custody.kernels.get(func)
+        if kernel and (result := kernel(_destination, *args, **kwargs)) is not None:
+            return result
+        result = func(*_match_dtypes(args, operands), **kwargs)
+    if isinstance(result, np.ndarray):
+        result.flags.writeable = False  # a write could not reach the master
+    for output in result if isinstance(result, list | tuple) else (result,):
+        if type(output) is Tensor:
+            _hold_if_view(output, operands)
+    return result
+
+
+def _destination(weight: Tensor) -> Callable[[], tuple[Tensor, bool] | None] | None:
+    if not isinstance(weight, HeldParameter):
+        return None
+    return functools.partial(weight._custody.accumulation.gradients.destination, weight._slot)
+
+
+def _match_dtypes(args: Any, operands: list[_Held]) -> Any:
+    """Outside autocast, a weight that the engine narrowed widens again to meet wide inputs."""
+    narrowed = [each for each in operands if each.dtype != each._slot.record.dtype]
+    if not narrowed or torch.is_autocast_enabled(narrowed[0].device.type):
+        return args
+    dtype = narrowed[0]._slot.record.dtype
+    inputs = (each for each in args if isinstance(each, Tensor) and not isinstance(each, _Held))
+    if not any(each.dtype == dtype and each.dim() for each in inputs):
+        return args
+    return [each.to(dtype) if any(each is one for one in narrowed) else each for each in args]
+
+
+def _hold_if_view(output: Tensor, operands: list[_Held]) -> None:
+    for operand in operands:
+        if torch._C._is_alias_of(output, operand):
+            custody = operand._custody
+            generation = custody.weights.generation
+            vars(output).update(_slot=operand._slot, _custody=custody, _generation=generation)
+            output.__class__ = WeightView
+
+
+def _assign(parameter: HeldParameter, value: Tensor | None) -> None:
+    if value is parameter:  # `model.to(...)` with nothing to change
+        return
+    form = (parameter.shape, parameter.device, parameter.dtype)
+    if value is None or (value.shape, value.device, value.dtype) != form:
+        raise ShoalError(
+            f"The dtype, device and shape of `{parameter._slot.record.name}` are fixed while an "
+            "engine holds it. Set them before building the engine, use Config(precision=...) for "
+            "16 bits, and change values with `copy_`."
+        )
+    _make_present([parameter])
+    data = parameter.data  # as in plain torch, this edit leaves the version counter alone
+    _hold_if_view(data, [parameter])
+    _edit(Tensor.copy_, (data, value), {}, list(_held_in([data])))
+
+
+def _edit(func: Operation, args: Any, kwargs: dict[str, Any], targets: list[_Held]) -> None:
+    """Run an in-place operation on whole true values, and keep rank 0's result."""
+    slot, custody = targets[0]._slot, targets[0]._custody
+    if custody.lent:
+        raise ShoalError(f"This view of `{slot.record.name}` was taken outside `gathered()`.")
+    custody.roll.meet(f"an edit of {slot.record.name}")
+    true_values: dict[Slot, Tensor] = {}
+
+    def widen(value: Any) -> Any:
+        if isinstance(value, _Held) and list(_held_in([value])):
+            if value._slot not in true_values:
+                true_values[value._slot] = value._custody.weights.read(value._slot)
+            flat = true_values[value._slot]
+            if isinstance(value, HeldParameter):
+                return value._slot.record.shaped(flat)
+            if value.dtype != value._slot.unit.dtype:
+                raise ShoalError(
+                    f"Cannot edit `{slot.record.name}` through a view of another dtype."
+                )
+            return flat.as_strided(value.shape, value.stride(), value.storage_offset())
+        if isinstance(value, list | tuple):
+            return type(value)(widen(each) if isinstance(each, _Held) else each for each in value)
+        narrow = isinstance(value, Tensor) and value.dtype == slot.unit.dtype
+        return value.to(slot.unit.wide_dtype) if narrow else value
+
+    with torch.no_grad():
+        func(*map(widen, args), **{name: widen(value) for name, value in kwargs.items()})
+        for target in targets:
+            target._custody.weights.write(target._slot, true_values[target._slot])
+            torch.autograd.graph.increment_version(target)
+            target._slot.version = target._slot.record.parameter._version
+    custody.weights.changed()

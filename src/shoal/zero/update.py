@@ -1,0 +1,180 @@
+"""The step: finish the reduction, measure the norm, then skip or clip and update."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunctionSubclass
+from torch.optim.lr_scheduler import LRScheduler
+
+from shoal.comm.mesh import Mesh
+from shoal.comm.roll import agreed
+from shoal.config import Config
+from shoal.errors import MismatchError, NonFiniteError, ShoalError, by_rank, listing
+from shoal.zero.optimizers import Optimizers
+from shoal.zero.parameter import Custody
+from shoal.zero.unit import Slot
+
+_NORM_PIECE = 1 << 18  # the CPU kernel sums in fp32, and drifts over longer runs
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: Tensor  # the weighted mean over all ranks and micro-batches
+    grad_norm: Tensor  # before clipping
+    lr: float  # that the first parameter group used
+    skipped: bool  # a gradient was not finite, or no loss had any weight
+
+
+class Updater:
+    def __init__(
+        self,
+        model: nn.Module,
+        custody: Custody,
+        optimizers: Optimizers,
+        schedulers: Sequence[LRScheduler],
+        mesh: Mesh,
+        config: Config,
+    ) -> None:
+        self.steps = 0
+        self.skipped_in_a_row = 0
+        self._model, self._optimizers, self._schedulers = model, optimizers, schedulers
+        self._weights, self._accumulation = custody.weights, custody.accumulation
+        self._mesh, self._config = mesh, config
+        self._statistics = _Statistics(model)
+
+    def meet(self, call: str) -> None:
+        """Start a call that all ranks make, with weights that match the masters."""
+        if self._mesh.roll.meet(call, self._optimizers.edited):
+            self._weights.publish(self._weights.units)
+            self._optimizers.note_published()
+
+    def step(self) -> StepResult:
+        self._optimizers.bind_new_parameters()
+        self._check_parameters()
+        called = self._mesh.roll.meet("step", self._accumulation.calls > 0)
+        if not called:
+            raise agreed(ShoalError("engine.step() needs an engine.backward(loss) before it."))
+        rates = self._check_ranks_agree()
+        totals = self._accumulation.finish()
+        if totals.weight and not totals.used:
+            raise agreed(ShoalError("The loss depends on no trainable parameter of this model."))
+        divisor = self._accumulation.divisor(totals)
+        square, loss_sum = self._sum_over_ranks(totals.used)
+        norm = math.sqrt(square) / divisor
+        overflowed = not math.isfinite(norm)
+        skipped = overflowed or not totals.weight
+        if skipped:
+            self._statistics.repair()
+            self._count_skip(totals.used, overflowed)
+        else:
+            self._update(totals.used, divisor * self._clipping(norm))
+        if self._accumulation.scale is not None and totals.weight:
+            self._accumulation.scale.update(overflowed)
+        self._accumulation.clear()
+        self._weights.release_all()
+        self.steps += 1
+        loss = loss_sum / totals.weight if totals.weight else math.nan
+        return StepResult(torch.tensor(loss), torch.tensor(norm), next(iter(rates), 0.0), skipped)
+
+    def _clipping(self, norm: float) -> float:
+        limit = self._config.clip_norm
+        return 1.0 if limit is None else max(1.0, (norm + 1e-6) / limit)  # as clip_grad_norm_
+
+    def _update(self, used: list[Slot], divisor: float) -> None:
+        self._weights.release_all()
+        self._optimizers.step(used, divisor)
+        self._weights.publish(dict.fromkeys(slot.unit for slot in used))
+        self._optimizers.note_published()
+        with DisableTorchFunctionSubclass():
+            # Autograd then refuses a graph from before this step, as it does in plain torch.
+            torch.autograd.graph.increment_version([slot.record.parameter for slot in used])
+            for slot in used:
+                slot.version = slot.record.parameter._version
+        for scheduler in self._schedulers:
+            scheduler.step()
+        self._statistics.remember()
+        self.skipped_in_a_row = 0
+
+    def _sum_over_ranks(self, used: list[Slot]) -> list[float]:
+        """The squared norm of the reduced sums, and the weighted sum of the losses."""
+        sums = self._mesh.data.empty(2, torch.float64).zero_()
+        sums[1] = self._accumulation.loss_sum
+        pieces = [_own_gradient(slot) for slot in used]
+        if sums.is_cpu:
+            pieces = [part for piece in pieces for part in piece.split(_NORM_PIECE)]
+        replicas = self._mesh.replicas  # they hold the same sums, so each measures a share
+        if pieces := pieces[replicas.rank :: replicas.size]:
+            sums[0] = torch.stack(torch._foreach_norm(pieces)).double().square().sum()
+        self._mesh.data.all_reduce(sums)
+        return sums.tolist()
+
+    def _count_skip(self, used: list[Slot], overflowed: bool) -> None:
+        self.skipped_in_a_row += 1
+        if self.skipped_in_a_row < self._config.max_skipped_steps:
+            return
+        cause = "Every loss had weight 0; check the labels."
+        if overflowed:
+            mine = [slot.index for slot in used if not _own_gradient(slot).norm().isfinite()]
+            indices = sorted({index for each in self._mesh.roll.share_json(mine) for index in each})
+            names = listing(self._weights.slots[index].record.name for index in indices)
+            cause = f"Gradients are not finite: {names}. Check the data, the loss and the rate."
+        raise agreed(
+            NonFiniteError(f"{self.skipped_in_a_row} steps in a row were skipped. {cause}")
+        )
+
+    def _check_parameters(self) -> None:
+        slots = {id(slot.record.parameter): slot for slot in self._weights.slots}
+        with DisableTorchFunctionSubclass():
+            for name, parameter in self._model.named_parameters():
+                if (slot := slots.get(id(parameter))) is None:
+                    raise ShoalError(
+                        f"`{name}` was added or replaced after set-up. Close the engine, change "
+                        "the model, and build a new one; or change values with `copy_`."
+                    )
+                if parameter._version != slot.version:
+                    raise ShoalError(
+                        f"`{name}` was written by code that bypasses torch's Python API, so the "
+                        "change cannot reach its master. Make it inside `engine.gathered()`."
+                    )
+
+    def _check_ranks_agree(self) -> list[float]:
+        rates = self._optimizers.rates
+        settings = {"learning rates": rates, "optimised parameters": len(self._optimizers.pieces)}
+        if len(set(self._mesh.roll.share(zlib.crc32(repr(settings).encode()).to_bytes(4)))) > 1:
+            raise agreed(
+                MismatchError(
+                    f"The optimizers differ ({by_rank(self._mesh.roll.share_json(settings))}). "
+                    "Step schedulers and add groups on every rank, from values that all share."
+                )
+            )
+        return rates
+
+
+def _own_gradient(slot: Slot) -> Tensor:
+    assert slot.unit.gradient is not None
+    return slot.of_shard(slot.unit.gradient)
+
+
+class _Statistics:
+    """Batch norm has taken in a bad batch by the time its step is skipped."""
+
+    def __init__(self, model: nn.Module) -> None:
+        norms = nn.modules.batchnorm._NormBase
+        self._norms = [module for module in model.modules() if isinstance(module, norms)]
+        self._good = [buffer.clone() for buffer in self._buffers()]
+
+    def remember(self) -> None:
+        if self._good:
+            torch._foreach_copy_(self._good, self._buffers())
+
+    def repair(self) -> None:
+        for buffer, good in zip(self._buffers(), self._good, strict=True):
+            buffer.copy_(torch.where(buffer.isfinite().all(), buffer, good))
+
+    def _buffers(self) -> list[Tensor]:
+        pairs = ((norm.running_mean, norm.running_var) for norm in self._norms)
+        return [buffer for pair in pairs for buffer in pair if buffer is not None]

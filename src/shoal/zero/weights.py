@@ -1,0 +1,174 @@
+"""The masters, and the weights that the model computes with.
+
+Below stage 3 each rank keeps all the weights. At stage 3 the ranks of a host share one copy if
+they can; otherwise weights come and go, block by block. Releasing a block only drops references,
+so a tensor that still points into it stays valid.
+"""
+
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import Tensor
+
+from shoal.comm.lane import Wait
+from shoal.comm.mesh import Mesh
+from shoal.comm.roll import Entry
+from shoal.structure import ROOT
+from shoal.zero.unit import Slot, Unit
+
+_BLOCKS_KEPT = 2  # besides the root and a prefetched block
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+class Weights:
+    def __init__(self, units: list[Unit], mesh: Mesh, sharded: bool) -> None:
+        self.units = units
+        self.slots = [slot for unit in units for slot in unit.slots]
+        self.generation = 0  # goes up whenever a value changes
+        self._mesh = mesh
+        self._one_copy = sharded
+        self._blocks: dict[int, list[Unit]] = {}
+        self._recent: list[int] = []  # the blocks that are present, the last used at the end
+        self._arrivals: dict[Unit, Wait] = {}
+        self._previous = ROOT
+        self._successors: dict[tuple[bool, int], int] = {}
+        for unit in units:
+            self._blocks.setdefault(unit.block, []).append(unit)
+            allocate = mesh.shards.common if sharded else mesh.shards.empty
+            unit.weights = allocate(unit.numel, unit.dtype)
+            if unit.weights is not None and unit.master_dtype == unit.dtype:
+                unit.master = unit.weights[unit.own]
+            else:
+                unit.master = self._new(unit.shard_numel, unit.master_dtype)
+        self.come_and_go = any(unit.weights is None for unit in units)
+        mesh.roll.servers["gather"] = self._serve_gather
+
+    def attach(self, slot: Slot) -> None:
+        """Point a parameter at its weights, or at NaN while they are absent."""
+        record, weights = slot.record, slot.unit.weights
+        data = self._new(1, slot.unit.dtype)
+        if weights is None:
+            data = data.fill_(torch.nan if data.is_floating_point() else 0)[0].expand(record.shape)
+        else:
+            # A storage of its own size, so that saving one tensor does not save the whole unit.
+            start = slot.offset * data.itemsize
+            storage = weights.untyped_storage()[start : start + record.numel * data.itemsize]
+            data.set_(storage, 0, record.shape, record.stride)
+        slot.point_at(data)
+
+    def require(self, units: Collection[Unit]) -> None:
+        """Make these weights present. Any rank may, at any time: the others serve it."""
+        if not self.come_and_go:
+            return
+        blocks = list(dict.fromkeys(unit.block for unit in units if unit.block != ROOT))
+        if blocks and blocks[-1] != self._previous:
+            self._successors[in_backward(), self._previous] = blocks[-1]
+            self._previous = blocks[-1]
+        self._make_room(blocks)
+        for unit in units:
+            self._request(unit)
+            self._arrivals.pop(unit, lambda: None)()
+        successor = self._successors.get((in_backward(), self._previous))
+        if self._mesh.lane.overlaps and successor is not None:
+            if successor not in self._recent:
+                self._recent.append(successor)
+            for unit in self._blocks[successor]:
+                self._request(unit)
+
+    def release_all(self) -> None:
+        if self.come_and_go:
+            for block in (ROOT, *self._recent):
+                self._release(block)
+            self._recent, self._previous = [], ROOT
+
+    def read(self, slot: Slot) -> Tensor:
+        """A parameter's true values, flat and whole. All ranks must have agreed to this."""
+        values = self._new(slot.record.numel, slot.unit.master.dtype)
+        values[slot.own] = slot.of_shard(slot.unit.master)
+        self._mesh.shards.gather(values, slot.bounds)
+        return values.to(slot.unit.wide_dtype)
+
+    def write(self, slot: Slot, values: Tensor, source: int = 0) -> None:
+        """Make rank `source`'s flat values the true ones. All ranks must have agreed to this."""
+        self._mesh.data.broadcast(values, source)
+        self.store(slot, values)
+
+    def store(self, slot: Slot, values: Tensor) -> None:
+        """Like `write`, for values that every rank has. Call `changed` afterwards."""
+        self.release_all()
+        unit = slot.unit
+        slot.of_shard(unit.master).copy_(values[slot.own])
+        if unit.weights is not None:
+            mine = slot.own if self._one_copy else slice(None)
+            slot.of_whole(unit.weights)[mine] = values[mine].to(unit.master.dtype)
+
+    def publish(self, units: Iterable[Unit]) -> None:
+        """Bring the weights up to date with these units' masters."""
+        for unit in units:
+            if unit.weights is not None and not self.come_and_go:
+                if unit.master.dtype != unit.dtype:
+                    unit.weights[unit.own] = unit.master
+                if not self._one_copy:
+                    self._mesh.shards.gather(unit.weights, unit.bounds)
+        self.changed()
+
+    def changed(self) -> None:
+        self.generation += 1
+        self.release_all()
+        if self._one_copy and not self.come_and_go:
+            self._mesh.roll.share(b"\0")  # nobody reads the shared copy until all have written
+
+    def close(self) -> None:
+        for unit in self.units:
+            unit.weights, unit.master = None, self._new(0, unit.master_dtype)
+        self.units, self.come_and_go = [], False
+
+    def _new(self, numel: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(numel, dtype=dtype, device=self._mesh.device)
+
+    def _make_room(self, blocks: list[int]) -> None:
+        if not blocks:
+            return
+        others = [block for block in self._recent if block not in blocks]
+        room = max(_BLOCKS_KEPT + self._mesh.lane.overlaps - len(blocks), 0)
+        while len(others) > room:
+            self._release(others.pop(0))
+        self._recent = others + blocks
+
+    def _release(self, block: int) -> None:
+        for unit in self._blocks.get(block, ()):
+            if unit.weights is not None:
+                self._arrivals.pop(unit, lambda: None)()
+                unit.weights = None
+                for slot in unit.slots:
+                    self.attach(slot)
+
+    def _request(self, unit: Unit) -> None:
+        if unit.weights is None:
+            order = backward_order(unit) if in_backward() else unit.index
+            self._mesh.roll.ask("gather", unit.index, order)
+
+    def _serve_gather(self, request: Entry, wanted: bool) -> None:
+        unit = self.units[request.subject]
+        # Tensors made in inference mode could not be used for training later.
+        with torch.inference_mode(False), torch.no_grad():
+            weights = self._mesh.shards.empty(unit.numel, unit.dtype)
+
+            def gather() -> None:
+                weights[unit.own] = unit.master
+                self._mesh.shards.gather(weights, unit.bounds)
+
+            arrival = self._mesh.lane.run(gather)
+            if not wanted:
+                return arrival()
+            unit.weights, self._arrivals[unit] = weights, arrival
+            for slot in unit.slots:
+                self.attach(slot)
+
+
+def backward_order(unit: Unit) -> int:
+    """After every forward request, and from the last unit to the first."""
+    return (1 << 40) - 2 * unit.index
