@@ -90,4 +90,5 @@ def measure(
 
     peak = sum(_from_all_ranks(torch.cuda.max_memory_allocated())) if on_gpu else max(samples)
     losses = _from_all_ranks(loss.item())
+    dist.destroy_process_group()
     return Measurement(seconds, int(peak), bytes_after_step, sum(losses) / len(losses))

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+
+from shoal.demo.model import GPT
+from shoal.losses import causal_lm
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,10 @@ class Workload:
 
 
 def next_token_loss(model: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
-    output = model(tokens[:, :-1])
-    logits = getattr(output, "logits", output)
-    return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+    return causal_lm(model, tokens)[0]
 
 
 def _gpt() -> nn.Module:
-    from shoal.demo.model import GPT
-
     return GPT(vocabulary=16384, context=128, width=512, depth=8, heads=8)
 
 

@@ -94,8 +94,7 @@ class Engine:
             accumulation = self._custody.accumulation
             accumulation.calls += 1  # even with no rows on any rank, this is a step
             for micro_batch, last in marking_last(split(batch, self.config.micro_batches)):
-                loss, weight = weigh(self._run(loss_fn, micro_batch), micro_batch)
-                accumulation.add(loss, weight, last)
+                accumulation.add(*weigh(self._run(loss_fn, micro_batch), micro_batch), last)
             return self._updater.step()
 
     def backward(self, loss: Tensor, weight: float | Tensor | None = None) -> None:

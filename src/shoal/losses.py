@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoal.data.batches import IGNORED_LABEL
 from shoal.errors import ShoalError
+from shoal.kernels.cross_entropy import summed_cross_entropy
 
 __all__ = ["causal_lm", "classification", "cross_entropy"]
 
@@ -28,8 +28,7 @@ def cross_entropy(
             f"Logits of shape {tuple(logits.shape)} do not fit labels of shape "
             f"{tuple(labels.shape)}: the classes must be in the last dimension."
         )
-    wide = logits.reshape(-1, logits.shape[-1]).to(torch.promote_types(logits.dtype, torch.float32))
-    total = F.cross_entropy(wide, labels, reduction="sum", label_smoothing=label_smoothing)
+    total = summed_cross_entropy(logits.reshape(-1, logits.shape[-1]), labels, label_smoothing)
     return total / count.clamp(min=1), count
 
 

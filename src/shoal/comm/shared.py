@@ -3,6 +3,7 @@
 import os
 import socket
 import struct
+from itertools import pairwise
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from shoal.comm.arena import Arena, Region
 from shoal.comm.host import Host, receive
-from shoal.comm.transport import Paired, sum_into
+from shoal.comm.transport import CACHED, Paired, sum_into
 from shoal.geometry import Bounds
 
 _PLACE = struct.Struct("qqq")  # a region's size and offset, and a buffer's start within it
@@ -53,8 +54,27 @@ class Shared(Paired):
     def reduce(self, whole: Tensor, bounds: Bounds, into: Tensor, add: bool = False) -> None:
         if (buffers := self._everyones(whole, len(whole))) is None:
             return super().reduce(whole, bounds, into, add)
-        sum_into(into, [self.part(buffers[rank], bounds) for rank in (self.rank, *self.peers)], add)
+        sum_into(into, self._my_parts(buffers, bounds), add)
         self.share(b"\0")
+
+    def reduce_in_place(self, whole: Tensor, bounds: Bounds, dtype: torch.dtype) -> Tensor | None:
+        if whole.dtype == dtype:
+            self.reduce(whole, bounds, mine := self.part(whole, bounds))
+            return mine
+        widest = max(stop - start for start, stop in pairwise(bounds)) * dtype.itemsize
+        if widest > whole.nbytes or (buffers := self._everyones(whole, len(whole))) is None:
+            return None
+        # Peers still read `whole`, so the sums wait in pieces, which fit the heap's free gaps.
+        parts = self._my_parts(buffers, bounds)
+        pieces = list(zip(*(part.split(CACHED) for part in parts), strict=True))
+        sums = [torch.empty_like(piece[0], dtype=dtype) for piece in pieces]
+        for total, piece in zip(sums, pieces, strict=True):
+            sum_into(total, piece, add=False)
+        self.share(b"\0")
+        return torch.cat(sums, out=whole.view(dtype)[: len(parts[0])])
+
+    def _my_parts(self, buffers: list[Tensor], bounds: Bounds) -> list[Tensor]:
+        return [self.part(buffers[rank], bounds) for rank in (self.rank, *self.peers)]
 
     def close(self) -> None:
         self._arenas.clear()

@@ -12,7 +12,7 @@ from torch import Tensor
 from shoal.errors import PeerError
 from shoal.geometry import Bounds, even_bounds, single_owner
 
-_CACHED = 1 << 18  # elements that are summed at a time, so that they stay in the cache
+CACHED = 1 << 18  # elements that are summed at a time, so that they stay in the cache
 _RECEIVED = 1 << 21  # elements that are received at a time, which bounds the scratch memory
 
 
@@ -45,6 +45,10 @@ class Transport(ABC):
     def reduce(self, whole: Tensor, bounds: Bounds, into: Tensor, add: bool = False) -> None:
         """Sum this rank's part of every rank's `whole`, in the dtype of `into`."""
 
+    def reduce_in_place(self, whole: Tensor, bounds: Bounds, dtype: torch.dtype) -> Tensor | None:
+        """Like `reduce`, into the memory of `whole`. None if the transport cannot."""
+        return None
+
     def all_reduce(self, whole: Tensor) -> None:
         bounds = even_bounds(whole.numel(), self.size)
         self.reduce(whole, bounds, self.part(whole, bounds))
@@ -63,7 +67,7 @@ class Transport(ABC):
 
 def sum_into(into: Tensor, parts: Sequence[Tensor], add: bool) -> None:
     """Sum in the order given. The first part may be `into` itself."""
-    for out, first, *rest in zip(*(each.split(_CACHED) for each in (into, *parts)), strict=True):
+    for out, first, *rest in zip(*(each.split(CACHED) for each in (into, *parts)), strict=True):
         if add:
             out.add_(first)
         elif rest and first.dtype == out.dtype:

@@ -59,7 +59,7 @@ class Gradients:
         self._sums: dict[Unit, Tensor] = {}  # of earlier 16-bit buffers, not yet reduced
         self._in_flight: deque[tuple[Wait, list[Tensor]]] = deque()
         self._missing: Counter[Unit] = Counter()
-        self._reduce_early = False
+        self._last = self._reduce_early = False
         self._task: int | None = None
         self.handles = [
             self._hook(slot) for slot in self._slots if slot.unit.dtype.is_floating_point
@@ -70,7 +70,7 @@ class Gradients:
         """Add the gradient of `loss * weight * factor`. `last`: the step follows at once."""
         self.weight += weight
         self.unsettled = True
-        self._reduce_early = self._sharded or last
+        self._last, self._reduce_early = last, self._sharded or last
         for unit in list(self._buffers):
             if unit.dtype != unit.wide_dtype:
                 self._widen(unit)
@@ -107,7 +107,7 @@ class Gradients:
         flags = np.max([np.frombuffer(each, np.uint8, offset=_WEIGHT.size) for each in reports], 0)
         for unit, widest in zip(self._units, flags, strict=False):
             if widest != _NOTHING:
-                self._reduce(unit, wide=widest == _WIDE, contribute=True)
+                self._reduce(unit, wide=widest == _WIDE, contribute=True, settling=True)
         self._wait_until(0)
         self.unsettled = False
         used = [self._slots[index] for index in np.flatnonzero(flags[len(held) :])]
@@ -173,6 +173,8 @@ class Gradients:
             self._complete(others.pop(0))
 
     def _complete(self, unit: Unit) -> None:
+        if self._last and unit.block == ROOT:
+            return  # nothing is left to overlap with, and `settle` needs less memory for it
         if self._reduce_early:
             self._mesh.roll.ask("reduce", unit.index, backward_order(unit) + 1, self._held(unit))
         elif unit in self._sums:
@@ -202,7 +204,7 @@ class Gradients:
         with torch.inference_mode(False), torch.no_grad():
             self._reduce(self._units[request.subject], request.value == _WIDE, contribute=wanted)
 
-    def _reduce(self, unit: Unit, wide: bool, contribute: bool) -> None:
+    def _reduce(self, unit: Unit, wide: bool, contribute: bool, settling: bool = False) -> None:
         self.before_reduce()
         shards, replicas = self._mesh.shards, self._mesh.replicas
         if contribute and wide:
@@ -210,7 +212,13 @@ class Gradients:
         mine = (self._sums.pop(unit, None) if wide else self._take(unit)) if contribute else None
         dtype = unit.wide_dtype if wide else unit.dtype
         local = shards.empty(unit.numel, dtype).zero_() if mine is None else mine
-        new_shard = partial(replicas.empty, unit.shard_numel, unit.wide_dtype)
+        # No backward follows, so the local buffer would lie idle until the next step.
+        if settling and unit.gradient is None and replicas.size == 1:
+            unit.gradient = shards.reduce_in_place(local, unit.bounds, unit.wide_dtype)
+            if unit.gradient is not None:
+                return
+        pool = replicas if replicas.size > 1 else shards
+        new_shard = partial(pool.empty, unit.shard_numel, unit.wide_dtype)
         add = unit.gradient is not None
         total = unit.gradient = new_shard() if unit.gradient is None else unit.gradient
         addend = new_shard() if add and replicas.size > 1 else total

@@ -1,8 +1,8 @@
 """The masters, and the weights that the model computes with.
 
-Below stage 3 each rank keeps all the weights. At stage 3 the ranks of a host share one copy if
-they can; otherwise weights come and go, block by block. Releasing a block only drops references,
-so a tensor that still points into it stays valid.
+Ranks that share memory keep one copy of the weights between them. Otherwise each keeps its own,
+except at stage 3, where weights come and go block by block. Releasing a block only drops
+references, so a tensor that still points into it stays valid.
 """
 
 from collections.abc import Collection, Iterable
@@ -29,7 +29,7 @@ class Weights:
         self.slots = [slot for unit in units for slot in unit.slots]
         self.generation = 0  # goes up whenever a value changes
         self._mesh = mesh
-        self._one_copy = sharded
+        self._one_copy = False
         self._blocks: dict[int, list[Unit]] = {}
         self._recent: list[int] = []  # the blocks that are present, the last used at the end
         self._arrivals: dict[Unit, Wait] = {}
@@ -37,8 +37,10 @@ class Weights:
         self._successors: dict[tuple[bool, int], int] = {}
         for unit in units:
             self._blocks.setdefault(unit.block, []).append(unit)
-            allocate = mesh.shards.common if sharded else mesh.shards.empty
-            unit.weights = allocate(unit.numel, unit.dtype)
+            unit.weights = mesh.shards.common(unit.numel, unit.dtype)
+            self._one_copy = unit.weights is not None
+            if not self._one_copy and not sharded:
+                unit.weights = mesh.shards.empty(unit.numel, unit.dtype)
             if unit.weights is not None and unit.master_dtype == unit.dtype:
                 unit.master = unit.weights[unit.own]
             else:
@@ -118,7 +120,7 @@ class Weights:
     def changed(self) -> None:
         self.generation += 1
         self.release_all()
-        if self._one_copy and not self.come_and_go:
+        if self._one_copy:
             self._mesh.roll.share(b"\0")  # nobody reads the shared copy until all have written
 
     def close(self) -> None:
