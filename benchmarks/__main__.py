@@ -4,6 +4,7 @@ import argparse
 import os
 import statistics
 import sys
+import warnings
 from collections import defaultdict
 from fnmatch import fnmatch
 from importlib.metadata import version
@@ -18,7 +19,9 @@ from benchmarks.workloads import WORKLOADS
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--precisions", nargs="+", choices=["bf16", "fp32"], default=["bf16", "fp32"])
+    parser.add_argument(
+        "--precisions", nargs="+", choices=["bf16", "fp32"], default=["bf16", "fp32"]
+    )
     parser.add_argument("--only", nargs="+", default=["*"], help=f"patterns of {list(CONTENDERS)}")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--steps", type=int, default=8, help="timed steps in each round")
@@ -29,6 +32,7 @@ def parse() -> argparse.Namespace:
 
 def quietly(*arguments: object) -> Measurement:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # DeepSpeed logs there
+    warnings.simplefilter("ignore", FutureWarning)  # the peers use names that torch deprecates
     return measure(*arguments)
 
 
@@ -45,7 +49,9 @@ def table(runs: dict[str, list[Measurement]]) -> str:
     ]
     for name, rounds in runs.items():
         stage = CONTENDERS[name].stage
-        peers = [each for each in runs if CONTENDERS[each].is_peer and CONTENDERS[each].stage == stage]
+        peers = [
+            each for each in runs if CONTENDERS[each].is_peer and CONTENDERS[each].stage == stage
+        ]
         speed = memory = ""
         if peers and name not in peers:
             speed = f"{min(seconds[peer] for peer in peers) / seconds[name]:.2f}x"

@@ -15,7 +15,7 @@ from benchmarks.contenders import CONTENDERS, Setting
 from benchmarks.workloads import WORKLOADS
 
 WARM_UP_STEPS = 3
-MEMORY_STEPS = 3
+MEMORY_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def _sampling(pids: list[int], samples: list[int]) -> Iterator[None]:
     done = threading.Event()
 
     def sample() -> None:
-        while dist.get_rank() == 0 and not done.wait(0.005):
+        while dist.get_rank() == 0 and not done.wait(0.01):
             samples.append(_pss_bytes(pids))
 
     thread = threading.Thread(target=sample)
@@ -91,4 +91,5 @@ def measure(
     peak = sum(_from_all_ranks(torch.cuda.max_memory_allocated())) if on_gpu else max(samples)
     losses = _from_all_ranks(loss.item())
     dist.destroy_process_group()
+    time.sleep(0.2)  # a Gloo thread that still needs the GIL at exit aborts the process
     return Measurement(seconds, int(peak), bytes_after_step, sum(losses) / len(losses))

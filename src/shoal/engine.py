@@ -72,7 +72,7 @@ class Engine:
         self._updater = Updater(
             model, self._custody, self._sharding.optimizers, schedulers, mesh, config
         )
-        self._autocast = precision.Autocast(model, config.precision, self.device)
+        self._compute = precision.Compute(model, config, self.device)
         self._positions = Positions()
         self._closed = False
         allocator.return_freed_memory()
@@ -158,7 +158,7 @@ class Engine:
             return
         with (
             self._collective("gathered"),
-            self._autocast.paused(),
+            self._compute.paused(),
             whole.lend(self._custody, self._mesh),
         ):
             yield self.model
@@ -178,7 +178,7 @@ class Engine:
         if not self._closed:
             with self._collective("close"):
                 self._closed = True
-                self._autocast.close()
+                self._compute.close()
                 self._sharding.close()
             self._mesh.close()
             self._positions = Positions()
@@ -193,7 +193,7 @@ class Engine:
             self.close()
 
     def _run(self, function: BatchFunction, micro_batch: Any) -> Any:
-        with self._autocast():
+        with self._compute():
             return function(self.model, to_device(micro_batch, self.device))
 
     def _check_usable(self, call: str) -> None:

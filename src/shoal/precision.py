@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import nn
@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shoal.config import Config
 from shoal.hooks import Hook
+from shoal.kernels import activation_kernels
 from shoal.structure import ROOT, Record, select
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -52,32 +53,39 @@ def _marked_by_model(model: nn.Module, dtype: torch.dtype) -> set[int]:
     }
 
 
-class Autocast:
-    """Lets fp32 inputs and buffers meet 16-bit weights, in engine calls and in `model(...)`."""
+class Compute:
+    """The setting that a model runs in, in engine calls and in a bare `model(...)` alike.
 
-    def __init__(self, model: nn.Module, precision: str, device: torch.device) -> None:
-        self._enabled = True
-        self._dtype, self._device = _DTYPES[precision], device
-        self._entered: list[AbstractContextManager[object]] = []
+    Autocast lets fp32 inputs and buffers meet 16-bit weights.
+    """
+
+    def __init__(self, model: nn.Module, config: Config, device: torch.device) -> None:
+        self._config, self._device = config, device
+        self._dtype = _DTYPES[config.precision]
+        self._wanted = self._dtype is not None
+        self._entered: list[ExitStack] = []
         self._handles: list[RemovableHandle] = []
-        if self._dtype is not None:
+        if self._wanted:
             self._handles = [
                 model.register_forward_pre_hook(Hook(self._enter), prepend=True),
                 model.register_forward_hook(Hook(self._leave), always_call=True),
             ]
 
-    def __call__(self) -> AbstractContextManager[object]:
-        if self._dtype is None or not self._enabled:
-            return nullcontext()
-        return torch.autocast(self._device.type, self._dtype, cache_enabled=False)
+    def __call__(self) -> ExitStack:
+        stack = ExitStack()
+        if self._wanted:
+            stack.enter_context(torch.autocast(self._device.type, self._dtype, cache_enabled=False))
+            if not torch._C._is_torch_function_mode_enabled():
+                stack.enter_context(activation_kernels(self._device, self._config))
+        return stack
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self._enabled = False
+        wanted, self._wanted = self._wanted, False
         try:
             yield
         finally:
-            self._enabled = True
+            self._wanted = wanted
 
     def close(self) -> None:
         for handle in self._handles:
@@ -85,10 +93,10 @@ class Autocast:
 
     def _enter(self) -> None:
         self._entered.append(self())
-        self._entered[-1].__enter__()
 
     def _leave(self) -> None:
-        self._entered.pop().__exit__(None, None, None)
+        if self._entered:  # it is empty if an earlier hook raised
+            self._entered.pop().close()
 
 
 class LossScale:

@@ -1,8 +1,12 @@
 """The groups of ranks that an engine works in, each with the transport that suits it."""
 
+import os
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -92,9 +96,26 @@ class Mesh:
 
     def _group(self, backend: str, partition: Partition) -> dist.ProcessGroup:
         if (backend, partition) not in self._links.groups:
-            self._links.groups[backend, partition] = dist.new_subgroups_by_enumeration(
-                [list(ranks) for ranks in partition],
-                timeout=timedelta(seconds=self._config.timeout),
-                backend=backend,
-            )[0]
+            with _polite_threads():
+                self._links.groups[backend, partition] = dist.new_subgroups_by_enumeration(
+                    [list(ranks) for ranks in partition],
+                    timeout=timedelta(seconds=self._config.timeout),
+                    backend=backend,
+                )[0]
         return self._links.groups[backend, partition]
+
+
+@contextmanager
+def _polite_threads() -> Iterator[None]:
+    """Keep the socket thread of a new Gloo group from pre-empting the rank's own.
+
+    It spins on a lock that the rank holds while sending, and on a busy core that costs a whole
+    time slice: 2 ms for a message of 100 bytes.
+    """
+    tasks = Path("/proc/self/task")
+    before = set(tasks.glob("*"))
+    yield
+    for thread in set(tasks.glob("*")) - before:
+        with suppress(OSError):  # the thread has ended, or the sandbox forbids it
+            if "gloo" in (thread / "comm").read_text():
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))

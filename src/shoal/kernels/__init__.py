@@ -1,20 +1,31 @@
-"""Faster CPU forms of the operations that read weights. They differ from torch's by rounding."""
+"""Faster CPU forms of some operations. They differ from torch's by rounding."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shoal.config import Config
+from shoal.kernels.attention import FastAttention
 from shoal.kernels.embedding import embedding
 from shoal.kernels.linear import addmm, linear
+from shoal.kernels.processor import mkl_is_slow
 
 # Takes `Destinations`, then the operation's own arguments. None leaves the work to torch.
 Kernel = Callable[..., Tensor | None]
 
 
-def kernels_for(device: torch.device, choice: str) -> dict[Callable[..., Any], Kernel]:
-    if device.type != "cpu" or choice == "stock":
+def kernels_for(device: torch.device, config: Config) -> dict[Callable[..., Any], Kernel]:
+    """For the operations that read weights."""
+    if device.type != "cpu" or config.kernels == "stock":
         return {}
     return {F.linear: linear, torch.addmm: addmm, F.embedding: embedding}
+
+
+def activation_kernels(device: torch.device, config: Config) -> AbstractContextManager[object]:
+    """For the operations that do not. It sees every operation, so it is on only where it pays."""
+    wanted = device.type == "cpu" and (config.kernels, config.precision) == ("auto", "bf16")
+    return FastAttention() if wanted and mkl_is_slow() else nullcontext()

@@ -1,7 +1,5 @@
 """Linear layers: oneDNN where it beats the default BLAS, and gradients written in place."""
 
-import functools
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,27 +7,15 @@ from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 
 from shoal.kernels.destination import SMALLEST_WEIGHT, Destination, Destinations
+from shoal.kernels.processor import mkl_is_slow
 
 _PIECE = 1 << 20  # elements of a weight gradient made at a time, so that they stay in the cache
 _FEWEST_ROWS = 8  # with fewer, packing the weight costs oneDNN more than it gains
 
 
-@functools.cache
-def _onednn_is_faster() -> bool:
-    """MKL leaves AVX-512 unused on AMD processors. No timing race decides, so runs repeat."""
-    processor = Path("/proc/cpuinfo")
-    return (
-        torch.backends.mkl.is_available()
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and processor.exists()
-        and "AuthenticAMD" in processor.read_text()
-    )
-
-
 def _uses_onednn(left: Tensor) -> bool:
     usable = left.dtype == torch.float32 and min(left.shape) >= _FEWEST_ROWS
-    return usable and not torch.is_grad_enabled() and _onednn_is_faster()
+    return usable and not torch.is_grad_enabled() and mkl_is_slow()
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -5,6 +5,7 @@ complete can cost an extra exchange, but never a wrong sum.
 """
 
 import struct
+import weakref
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from functools import partial
@@ -130,14 +131,17 @@ class Gradients:
         parameter = slot.record.parameter
         trainable = parameter.requires_grad
         parameter.requires_grad_(True).grad = None
-        handle = parameter.register_post_accumulate_grad_hook(partial(self._arrived, slot))
+        # Weakly, since the garbage collector cannot see a cycle through such a hook.
+        arrived = partial(Gradients._arrived, weakref.proxy(self), slot.index)
+        handle = parameter.register_post_accumulate_grad_hook(arrived)
         parameter.requires_grad_(trainable)
         return handle
 
     def _note_task(self, _: Tensor) -> None:
         self._task = torch._C._current_graph_task_id()
 
-    def _arrived(self, slot: Slot, parameter: Tensor) -> None:
+    def _arrived(self, index: int, parameter: Tensor) -> None:
+        slot = self._slots[index]
         if type(parameter) is torch.nn.Parameter:  # inside `gathered`, the model is ordinary
             return
         with DisableTorchFunctionSubclass(), torch.no_grad():

@@ -266,19 +266,10 @@ def _edit(func: Operation, args: Any, kwargs: dict[str, Any], targets: list[_Hel
     true_values: dict[Slot, Tensor] = {}
 
     def widen(value: Any) -> Any:
-        if isinstance(value, _Held) and list(_held_in([value])):
-            if value._slot not in true_values:
-                true_values[value._slot] = value._custody.weights.read(value._slot)
-            flat = true_values[value._slot]
-            if isinstance(value, HeldParameter):
-                return value._slot.record.shaped(flat)
-            if value.dtype != value._slot.unit.dtype:
-                raise ShoalError(
-                    f"Cannot edit `{slot.record.name}` through a view of another dtype."
-                )
-            return flat.as_strided(value.shape, value.stride(), value.storage_offset())
         if isinstance(value, list | tuple):
-            return type(value)(widen(each) if isinstance(each, _Held) else each for each in value)
+            return type(value)(_on_true_values(each, true_values) for each in value)
+        if isinstance(value, _Held):
+            return _on_true_values(value, true_values)
         narrow = isinstance(value, Tensor) and value.dtype == slot.unit.dtype
         return value.to(slot.unit.wide_dtype) if narrow else value
 
@@ -289,3 +280,17 @@ def _edit(func: Operation, args: Any, kwargs: dict[str, Any], targets: list[_Hel
             torch.autograd.graph.increment_version(target)
             target._slot.version = target._slot.record.parameter._version
     custody.weights.changed()
+
+
+def _on_true_values(value: Any, true_values: dict[Slot, Tensor]) -> Any:
+    """What `value` would be if its parameter held the whole master."""
+    if not isinstance(value, _Held) or not value._custody.weights.units:
+        return value
+    slot = value._slot
+    if value.dtype != slot.unit.dtype:
+        raise ShoalError(f"Cannot edit `{slot.record.name}` through a view of another dtype.")
+    if slot not in true_values:
+        true_values[slot] = value._custody.weights.read(slot)
+    if isinstance(value, HeldParameter):
+        return slot.record.shaped(true_values[slot])
+    return true_values[slot].as_strided(value.shape, value.stride(), value.storage_offset())

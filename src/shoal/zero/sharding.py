@@ -53,9 +53,7 @@ class Sharding:
         in_fp16 = any(record.compute_dtype == torch.float16 for record in owners)
         scale = LossScale(config.loss_scale) if in_fp16 else None
         accumulation = Accumulation(units, mesh, config.zero >= 2, scale)
-        self.custody = Custody(
-            mesh.roll, weights, accumulation, kernels_for(mesh.device, config.kernels)
-        )
+        self.custody = Custody(mesh.roll, weights, accumulation, kernels_for(mesh.device, config))
         self._handles = list(accumulation.gradients.handles)
         for slot in weights.slots:
             hold(slot, self.custody)

@@ -1,0 +1,103 @@
+"""bf16 attention over short sequences as batched products, where torch's fused kernel is slow.
+
+The precision is the fused kernel's: scores and their gradient in fp32, the rest in bf16.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_LONGEST = 512  # beyond it the fused kernel is as fast, and needs less memory
+_PIECE = 1 << 18  # scores made at a time, so that they stay in the cache
+
+
+@functools.lru_cache(maxsize=8)
+def _bias(queries: int, keys: int, causal: bool) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full((queries, keys), -torch.inf if causal else 0.0, device="cpu").triu(1)
+
+
+def _probabilities(query: Tensor, key: Tensor, causal: bool, scale: float) -> Tensor:
+    bias = _bias(query.shape[1], key.shape[1], causal)
+    return torch.baddbmm(bias, query.float(), key.float().mT, alpha=scale).softmax(-1)
+
+
+def _pieces(query: Tensor, key: Tensor, *others: Tensor) -> Any:
+    heads = max(_PIECE // (query.shape[1] * key.shape[1]), 1)
+    return zip(*(each.split(heads) for each in (query, key, *others)), strict=True)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float
+    ) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.options = causal, scale
+        result = value.new_empty(*query.shape[:2], value.shape[2])
+        for q, k, v, out in _pieces(query, key, value, result):
+            torch.bmm(_probabilities(q, k, causal, scale).to(v.dtype), v, out=out)
+        return result
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        results = [torch.empty_like(each) for each in ctx.saved_tensors]
+        scale = ctx.options[1]
+        with torch.autocast("cpu", enabled=False):
+            for q, k, v, g, dq, dk, dv in _pieces(*ctx.saved_tensors, gradient, *results):
+                weights = _probabilities(q, k, *ctx.options)
+                torch.bmm(weights.to(v.dtype).mT, g, out=dv)
+                of_weights = torch.bmm(g.float(), v.float().mT)
+                of_scores = torch._softmax_backward_data(of_weights, weights, -1, weights.dtype)
+                of_scores = of_scores.mul_(scale).to(q.dtype)
+                torch.bmm(of_scores, k, out=dq)
+                torch.bmm(of_scores.mT, q, out=dk)
+        return *results, None, None
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    operands = query, key, value
+    if attn_mask is not None or dropout_p or not query.requires_grad:
+        return None
+    if not all(type(each) is Tensor and each.is_cpu and not each.is_nested for each in operands):
+        return None
+    if {(each.dtype, each.shape[:-2]) for each in operands} != {(torch.bfloat16, query.shape[:2])}:
+        return None
+    if not (query.numel() and key.numel()) or max(query.shape[2], key.shape[2]) > _LONGEST:
+        return None
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    with torch.autocast("cpu", enabled=False):
+        flat = (each.flatten(0, 1).contiguous() for each in operands)
+        return _Attention.apply(*flat, is_causal, scale).unflatten(0, query.shape[:2])
+
+
+def _may_be_rerun() -> bool:
+    """`checkpoint` runs a block again in backward, outside this mode, and expects the same."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None or torch._C._are_functorch_transforms_active()
+
+
+class FastAttention(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        attends = func is F.scaled_dot_product_attention and not torch.compiler.is_compiling()
+        if attends and not _may_be_rerun() and (result := _attend(*args, **kwargs)) is not None:
+            return result
+        return func(*args, **kwargs)

@@ -1,0 +1,99 @@
+"""Each kernel against torch's own operation, with the oneDNN path forced on any processor."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from shoal.kernels.attention import FastAttention
+from shoal.kernels.embedding import embedding
+from shoal.kernels.linear import addmm, linear
+
+
+def compare(kernel, stock, weight, others, mode):
+    """`mode`: the gradient is returned to autograd, written to a buffer, or added to one."""
+    buffer = torch.full_like(weight, torch.nan if mode == "write" else 1.0)
+    place = None if mode == "return" else (buffer, mode == "write")
+    output, expected = kernel(lambda _: lambda: place), stock()
+    loose = (
+        {"rtol": 2e-2, "atol": 0.3}
+        if weight.dtype == torch.bfloat16
+        else {"rtol": 1e-4, "atol": 1e-3}
+    )
+    assert_close(output, expected, **loose)
+    seed = torch.randn_like(output)
+    ours = list(torch.autograd.grad(output, [weight, *others], seed, allow_unused=True))
+    if place:
+        assert ours[0] is None
+        ours[0] = buffer - (mode == "add")
+    assert_close(ours, list(torch.autograd.grad(expected, [weight, *others], seed)), **loose)
+
+
+@pytest.fixture(params=["return", "write", "add"])
+def mode(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.mark.parametrize("onednn", [False, torch.backends.mkldnn.is_available()])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [(1,), (3, 7)])
+def test_linear(mode, rows, dtype, onednn):
+    shapes = (4200, 260), (*rows, 520), (4200,)
+    weight, wide, bias = (torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes)
+    with mock.patch("shoal.kernels.linear.mkl_is_slow", return_value=onednn):
+        arguments = wide[..., ::2], weight, bias
+        compare(
+            lambda to: linear(to, *arguments),
+            lambda: F.linear(*arguments),
+            weight,
+            [wide, bias],
+            mode,
+        )
+        flipped = weight.detach().t().contiguous().requires_grad_()
+        operands = bias, wide.reshape(-1, 520)[:, :260], flipped
+        with torch.autograd.graph.save_on_cpu():
+            compare(
+                lambda to: addmm(to, *operands),
+                lambda: torch.addmm(*operands),
+                flipped,
+                [bias],
+                mode,
+            )
+
+
+@pytest.mark.parametrize("padding", [None, 2, -1])
+def test_embedding(mode, padding):
+    weight = torch.randn(300, 256, requires_grad=True)
+    ids = torch.tensor([[2, 2, 5, 299], [0, 5, 5, 7]])
+    compare(
+        lambda to: embedding(to, ids, weight, padding),
+        lambda: F.embedding(ids, weight, padding),
+        weight,
+        [],
+        mode,
+    )
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("queries", "keys"), [(5, 9), (300, 300)])
+def test_attention_is_as_accurate_as_the_fused_kernel(causal, queries, keys):
+    torch.manual_seed(0)
+    shapes = (2, 3, queries, 16), (2, 3, keys, 16), (2, 3, keys, 16)
+    operands = [(3 * torch.randn(shape)).bfloat16().requires_grad_() for shape in shapes]
+    seed = torch.randn(shapes[0]).bfloat16()
+
+    def results(dtype):
+        output = F.scaled_dot_product_attention(
+            *(each.to(dtype) for each in operands), is_causal=causal
+        )
+        return output, *torch.autograd.grad(output, operands, seed.to(dtype))
+
+    exact, fused = results(torch.float64), results(torch.bfloat16)
+    with FastAttention():
+        fast = results(torch.bfloat16)
+    assert "Attention" in str(fast[0].grad_fn.next_functions)
+    for ours, theirs, truth in zip(fast, fused, exact, strict=True):
+        assert (ours - truth).norm() <= 1.5 * (theirs - truth).norm()

@@ -1,0 +1,34 @@
+import pytest
+
+import shoal
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"zero": 4},
+        {"zero": True},
+        {"zero": "3"},
+        {"precision": "bfloat16"},
+        {"micro_batches": 0},
+        {"micro_batches": 2.0},
+        {"clip_norm": 0},
+        {"clip_norm": float("nan")},
+        {"timeout": -1},
+        {"units": 0},
+        {"keep_fp32": [3]},
+        {"transport": "nccl"},
+        {"loss_scale": 8},
+        {"replicas": 2, "zero": 0},
+        {"pipeline": 2},
+        {"offload": "all"},
+        {"compile": True},
+    ],
+)
+def test_an_option_that_cannot_act_is_named(options):
+    with pytest.raises(shoal.ShoalError, match=next(iter(options))):
+        shoal.Config(**options)
+
+
+def test_selectors_may_be_one_or_many():
+    assert shoal.Config(units="blocks.?").units == shoal.Config(units=["blocks.?"]).units
