@@ -41,7 +41,7 @@ def test_tiny_blocks_are_joined():
 
 
 def test_a_selector_that_matches_nothing_raises():
-    with pytest.raises(shoal.ShoalError, match="'layers.*' matches nothing"):
+    with pytest.raises(shoal.ShoalError, match=r"'layers\.\*' matches nothing"):
         blocks_of(large_gpt(), ("layers.*",))
 
 

@@ -71,4 +71,6 @@ def _without_labels(batch: Mapping[str, Any]) -> dict[str, Any]:
 def _logits(output: Any) -> Tensor:
     if isinstance(output, Mapping):
         return output["logits"]
-    return getattr(output, "logits", output[0] if isinstance(output, tuple) else output)
+    if hasattr(output, "logits"):
+        return output.logits
+    return output[0] if isinstance(output, tuple) else output

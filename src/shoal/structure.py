@@ -1,7 +1,7 @@
 """What a model is made of: its logical parameters, and the blocks they are used in."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -113,9 +113,9 @@ def assign_blocks(
     free = {id(record.parameter): record for record in records if len(record.names) == 1}
     if units is None:
         size = min(_MERGE_BELOW, sum(record.numel for record in records) // 8)
-        groups = _pack(_atoms(model, _no_split_classes(model)), size)
+        groups = _pack(_atoms(model, _no_split_classes(model)), size, free)
     elif isinstance(units, int):
-        groups = _pack(_atoms(model, None), units)
+        groups = _pack(_atoms(model, None), units, free)
     else:
         groups = select(model, units, "units")
     for block, group in enumerate(groups, start=ROOT + 1):
@@ -150,7 +150,9 @@ def _is_block(module: nn.Module, repeated: bool, hints: set[str]) -> bool:
     return repeated and not any(type(inner).__name__ in hints for inner in module.modules())
 
 
-def _pack(atoms: Iterator[tuple[bool, list[Tensor]]], size: int) -> list[list[Tensor]]:
+def _pack(
+    atoms: Iterator[tuple[bool, list[Tensor]]], size: int, free: Container[int]
+) -> list[list[Tensor]]:
     """Join neighbours up to `size`. Small leftovers between blocks stay in the root."""
     groups: list[list[Tensor]] = []
     group: list[Tensor] = []
@@ -161,7 +163,7 @@ def _pack(atoms: Iterator[tuple[bool, list[Tensor]]], size: int) -> list[list[Te
                 groups.append(group)
             group, filled, in_blocks = [], 0, is_block
         group += parameters
-        filled += sum(parameter.numel() for parameter in parameters)
+        filled += sum(parameter.numel() for parameter in parameters if id(parameter) in free)
         if filled >= size:
             groups.append(group)
             group, filled = [], 0

@@ -70,7 +70,14 @@ def test_fine_tuning_follows_one_ranks_curve_and_lora_saves_an_adapter(tmp_path)
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
     build("llama").save_pretrained(tmp_path)
     (tmp_path / "text").write_text(" ".join(str(n * n % 29) for n in range(2000)))
-    options = "--model . --text text --steps 6 --eval-every 2 --sequence-length 8 --lr 0.01".split()
+    options = [
+        "--model=.",
+        "--text=text",
+        "--steps=6",
+        "--eval-every=2",
+        "--sequence-length=8",
+        "--lr=0.01",
+    ]
 
     def curve(ranks, *more):
         shown = run(tmp_path, ranks, "finetune_lm.py", *options, *more)

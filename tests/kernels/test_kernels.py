@@ -27,7 +27,7 @@ def compare(kernel, stock, weight, others, mode):
     ours = list(torch.autograd.grad(output, [weight, *others], seed, allow_unused=True))
     if place:
         assert ours[0] is None
-        ours[0] = buffer - (mode == "add")
+        ours[0] = buffer - int(mode == "add")
     assert_close(ours, list(torch.autograd.grad(expected, [weight, *others], seed)), **loose)
 
 

@@ -69,7 +69,8 @@ def test_the_first_traceback_is_shown_once(tmp_path):
     source = """
         import shoal, torch
         model = torch.nn.Linear(2, 2)
-        engine = shoal.Engine(model, torch.optim.SGD(model.parameters()), shoal.Config(device="cpu"))
+        optimizer = torch.optim.SGD(model.parameters())
+        engine = shoal.Engine(model, optimizer, shoal.Config(device="cpu"))
         def loss_fn(model, batch):
             return model(batch).sum() * (1 / (1 - engine.data_rank))
         engine.train_step(torch.ones(1, 2), loss_fn)

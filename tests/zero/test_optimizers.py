@@ -68,7 +68,7 @@ def test_muon_beside_adamw_equals_one_process(layout):
     layout.run(body, units=10**6)
 
 
-@pytest.mark.parametrize("name", "Adam Adamax NAdam RAdam RMSprop Rprop ASGD".split())
+@pytest.mark.parametrize("name", ["Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD"])
 def test_every_sliced_optimizer_takes_over_earlier_state(pools, name):
     def optimizer(model):
         made = getattr(optim, name)(model.parameters(), lr=0.003)

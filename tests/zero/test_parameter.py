@@ -45,7 +45,8 @@ def edit(model):
 def test_edits_reach_the_master_exactly(layout, precision):
     def body(config):
         twins = Twins(config, mlp, lambda model: torch.optim.SGD(model.parameters(), lr=0.0))
-        for change in (edit, lambda model, state=mlp().state_dict(): model.load_state_dict(state)):
+        state = mlp().state_dict()
+        for change in (edit, lambda model: model.load_state_dict(state)):
             change(twins.model)
             change(twins.plain)
             twins.train(1)
@@ -219,7 +220,9 @@ def test_evaluation_layer_drop_and_errors_leave_nothing_gathered(layout):
             with torch.inference_mode():
                 twins.model(tokens(0)[:, :4])
             assert not gathered_units(twins.engine)
-            with pytest.raises((ZeroDivisionError, shoal.ShoalError), match="^$|ZeroDivisionError"):
+            with pytest.raises(
+                (ZeroDivisionError, shoal.ShoalError), match=r"^$|ZeroDivisionError"
+            ):
                 twins.engine.train_step(tokens(0), dropping(None, fail=True))
             assert not gathered_units(twins.engine)
         twins.train(1, tokens, causal_lm)
@@ -245,7 +248,7 @@ def test_only_a_few_blocks_are_ever_gathered(pools, frozen):
 
         for layer in model:
             layer.register_forward_hook(
-                lambda _, __, out: count() or out.register_hook(count) and None
+                lambda _, __, out: count() or (out.register_hook(count) and None)
             )
         engine.train_step(torch.ones(8, 256), lambda model, batch: model(batch).sum())
         assert most == 2

@@ -1,7 +1,7 @@
 """The exchanges that everything else is built from, and their `torch.distributed` forms."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from itertools import pairwise
 
@@ -129,6 +129,7 @@ class Paired(Transport):
             sum_into(into[window], [mine, *received.values()], add)
 
     def _swap(self, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> None:
+        transfers: list[tuple[int, Callable[..., dist.Work], Tensor]]
         transfers = [(peer, self._group.recv, tensor) for peer, tensor in receives.items()]
         transfers += [(peer, self._group.send, tensor) for peer, tensor in sends.items()]
         works, peer = [], self.rank

@@ -25,7 +25,8 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
         ctx.save_for_backward(logits, labels)
         ctx.smoothing = smoothing
-        return torch.stack([_stock(*piece, smoothing) for piece in _pieces(logits, labels)]).sum()
+        totals = [_stock(rows, classes, smoothing) for rows, classes in _pieces(logits, labels)]
+        return torch.stack(totals).sum()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -34,11 +35,11 @@ class _CrossEntropy(torch.autograd.Function):
             total = _stock(logits, labels, ctx.smoothing)
             return torch.autograd.grad(total, logits, gradient, create_graph=True)[0], None, None
         result = torch.empty_like(logits)
-        counted = (labels >= 0)[:, None]
+        counted = (labels >= 0)[:, None].to(gradient.dtype)
         columns, hit = labels.clamp(min=0)[:, None], counted * (ctx.smoothing - 1)
         for piece, out, column, step, keep in _pieces(logits, result, columns, hit, counted):
             wide = piece.softmax(1, gradient.dtype)
-            wide.scatter_add_(1, column, step.to(wide.dtype))
+            wide.scatter_add_(1, column, step)
             if ctx.smoothing:
                 wide -= ctx.smoothing / wide.shape[1]
             out.copy_(wide.mul_(gradient * keep))

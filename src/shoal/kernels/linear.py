@@ -58,11 +58,11 @@ class _Linear(torch.autograd.Function):
             if weight is not None:
                 of_rows = _product(gradient, weight if ctx.outputs_first else weight.t())
             if rows is not None:
-                factors = (gradient.t(), rows) if ctx.outputs_first else (rows.t(), gradient)
+                left, right = (gradient.t(), rows) if ctx.outputs_first else (rows.t(), gradient)
                 if place := ctx.destination():
-                    _product_into(place[0], *factors, overwrite=place[1])
+                    _product_into(place[0], left, right, overwrite=place[1])
                 else:
-                    of_weight = _product(*factors)
+                    of_weight = _product(left, right)
             if ctx.needs_input_grad[2]:
                 of_bias = gradient.sum(0)
         return of_rows, of_weight, of_bias, None, None

@@ -142,8 +142,8 @@ class Accumulation:
         if differing:
             raise agreed(
                 MismatchError(
-                    f"The ranks edited the gradient of {listing(differing)} differently. `.grad` is "
-                    "the gradient over all ranks, so every rank must make the same edit."
+                    f"The ranks edited the gradient of {listing(differing)} differently. "
+                    "`.grad` is the gradient over all ranks, so each must make the same edit."
                 )
             )
         return True

@@ -9,7 +9,7 @@ import weakref
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ _BLOCKS_OPEN = 2  # besides the root; an idle parameter must not keep its block'
 _REDUCES_IN_FLIGHT = 1
 _NOTHING, _NARROW, _WIDE = range(3)  # what a rank holds for a unit
 _WEIGHT = struct.Struct("d")
+_RAW_GRAD: Any = Tensor.grad  # autograd's own field, which a held parameter's `.grad` hides
 
 
 @dataclass
@@ -145,8 +146,8 @@ class Gradients:
         if type(parameter) is torch.nn.Parameter:  # inside `gathered`, the model is ordinary
             return
         with DisableTorchFunctionSubclass(), torch.no_grad():
-            gradient = Tensor.grad.__get__(parameter)  # type: ignore[attr-defined]
-            Tensor.grad.__set__(parameter, None)  # type: ignore[attr-defined]
+            gradient = _RAW_GRAD.__get__(parameter)
+            _RAW_GRAD.__set__(parameter, None)
             if not self.running:
                 if Gradients._engines_in_backward:
                     return  # another engine's loss passes through this model, as in a GAN

@@ -21,7 +21,7 @@ from shoal.comm.roll import Roll
 from shoal.errors import ShoalError
 from shoal.kernels import Kernel
 from shoal.zero.accumulation import Accumulation
-from shoal.zero.saved import saving_places
+from shoal.zero.saved import is_alias_of, saving_places
 from shoal.zero.unit import Slot
 from shoal.zero.weights import Weights
 
@@ -201,7 +201,7 @@ def _read(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
         for each in operands
         if each._custody.weights.come_and_go and torch.is_grad_enabled() and not transformed
     ]
-    with saving_places(transient) if transient else nullcontext():  # type: ignore[attr-defined]
+    with saving_places(transient) if transient else nullcontext():
         kernel = None if transformed else operands[0]._custody.kernels.get(func)
         if kernel and (result := kernel(_destination, *args, **kwargs)) is not None:
             return result
@@ -234,7 +234,7 @@ def _match_dtypes(args: Any, operands: list[_Held]) -> Any:
 
 def _hold_if_view(output: Tensor, operands: list[_Held]) -> None:
     for operand in operands:
-        if torch._C._is_alias_of(output, operand):
+        if is_alias_of(output, operand):
             custody = operand._custody
             generation = custody.weights.generation
             vars(output).update(_slot=operand._slot, _custody=custody, _generation=generation)

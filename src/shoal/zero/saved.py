@@ -11,6 +11,8 @@ from shoal.errors import ShoalError
 from shoal.zero.unit import Slot
 from shoal.zero.weights import Weights
 
+is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+
 
 @dataclass(frozen=True)
 class _View:
@@ -44,13 +46,13 @@ class saving_places(torch.autograd.graph.saved_tensors_hooks):
     Hooks do not nest, so other tensors are handed to the hooks outside, such as `checkpoint`'s.
     """
 
-    def __init__(self, operands: list[tuple[Tensor, Slot, Weights]]) -> None:
+    def __init__(self, operands: list[tuple[Any, Slot, Weights]]) -> None:
         outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
         pack_other, unpack_other = outer or (_pack_plain, _unpack_plain)
 
         def pack(tensor: Tensor) -> Any:
             for operand, slot, weights in operands:
-                if torch._C._is_alias_of(tensor, operand):
+                if is_alias_of(tensor, operand):
                     version = slot.record.parameter._version
                     return _SavedWeight(weights, slot, _View.of(tensor), version)
             return pack_other(tensor)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import xxhash
@@ -46,7 +47,7 @@ def full_state_dict(model: nn.Module, custody: Custody) -> dict[str, Tensor]:
     return state
 
 
-def _on_cpu(value: object) -> object:
+def _on_cpu(value: Any) -> Any:
     return value.cpu() if isinstance(value, Tensor) else value
 
 
@@ -80,7 +81,7 @@ def lend(custody: Custody, mesh: Mesh) -> Iterator[None]:
 def _marks(parameter: Tensor) -> tuple[int, int]:
     """Writes through `.data` leave the version counter alone, so the values are hashed too."""
     flat = parameter.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
-    return parameter._version, xxhash.xxh3_64_intdigest(flat.numpy())
+    return parameter._version, xxhash.xxh3_64_intdigest(flat.numpy().data)
 
 
 def hand_back(custody: Custody, keep_values: bool) -> None:
