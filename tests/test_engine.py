@@ -299,5 +299,9 @@ def test_batch_norm_statistics_are_rank_zeros_when_read(some_layout):
         engine.train_step(share_of(regression(0, 12)), squared_error)
         assert_same_on_all_ranks(engine.full_state_dict())
         assert model[1].running_mean.abs().sum() > 0
+        with engine.gathered():
+            if dist.get_rank() == 1:
+                model[1].running_mean.fill_(2)
+        assert (model[1].running_mean == 2).all()
 
     some_layout.run(body, precision="bf16")

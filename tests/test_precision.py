@@ -37,3 +37,15 @@ def test_buffers_norms_and_marked_parameters_stay_fp32(some_layout, precision, d
 
     scale = 256 if precision == "fp16" else None
     some_layout.run(body, precision=precision, keep_fp32="gain", loss_scale=scale)
+
+
+def test_a_kept_module_really_computes_in_fp32(some_layout):
+    def body(config):
+        twins, inputs = (
+            Twins(config, lambda: nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 3))),
+            torch.ones(5),
+        )
+        hidden = twins.model[0](inputs.bfloat16())
+        assert torch.equal(twins.model(inputs), twins.plain[1](hidden.float()))
+
+    some_layout.run(body, precision="bf16", keep_fp32="1")

@@ -10,7 +10,7 @@ from torch import nn, optim
 from shoal.comm.roll import Roll, agreed
 from shoal.config import Config
 from shoal.errors import MismatchError, by_rank
-from shoal.structure import Record
+from shoal.structure import Record, group_settings
 
 
 def check_ranks_agree(
@@ -32,8 +32,7 @@ def check_ranks_agree(
     names = {id(record.parameter): record.name for record in records}
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            numbers = {key: value for key, value in group.items() if _is_plain(value)}
-            facts.append(f"a group of {type(optimizer).__name__} with {numbers}")
+            facts.append(f"a group of {type(optimizer).__name__} with {group_settings(group)}")
             # Sorted, since a group made from a set comes in a different order on each rank.
             facts += sorted(f"{names[id(each)]} in that group" for each in group["params"])
 
@@ -41,9 +40,3 @@ def check_ranks_agree(
         rows = zip_longest(*roll.share_json(facts), fillvalue="nothing more")
         differing = next(row for row in rows if len(set(row)) > 1)
         raise agreed(MismatchError(f"The ranks built different engines ({by_rank(differing)})."))
-
-
-def _is_plain(value: object) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_plain, value))
-    return isinstance(value, int | float | str | None)

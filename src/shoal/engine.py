@@ -1,7 +1,7 @@
 """The engine: assembly, and the public methods."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self, TypeVar
 
 from torch import Tensor, nn
@@ -14,7 +14,8 @@ from shoal.comm.mesh import Mesh
 from shoal.comm.world import choose_device, join_world
 from shoal.config import Config
 from shoal.data.batches import check_weight, marking_last, split, to_device, weigh
-from shoal.data.loader import Loader, Positions, Share
+from shoal.data.loader import Loader, Share
+from shoal.data.position import Positions
 from shoal.errors import ConfigError, ShoalError
 from shoal.evaluation import Tally, evaluating
 from shoal.kernels import allocator
@@ -61,7 +62,7 @@ class Engine:
         with mesh.roll.together():
             records = structure.describe(model)
             structure.assign_blocks(model, records, config.units)
-            precision.assign_dtypes(model, records, config)
+            precision.assign_dtypes(model, records, config, self.device)
             owners = owners_of(optimizers, records)
             _check_schedulers(schedulers, optimizers)
             mesh.roll.meet("Engine()")
@@ -90,23 +91,26 @@ class Engine:
         `loss_fn(model, micro_batch)` returns a mean loss, or (mean loss, weight).
         """
         with self._training("train_step"):
-            self._updater.meet("train_step")
+            self._meet("train_step")
             accumulation = self._custody.accumulation
-            accumulation.calls += 1  # even with no rows on any rank, this is a step
             for micro_batch, last in marking_last(split(batch, self.config.micro_batches)):
                 accumulation.add(*weigh(self._run(loss_fn, micro_batch), micro_batch), last)
-            return self._updater.step()
+            return self._step(by_hand=False)
 
     def backward(self, loss: Tensor, weight: float | Tensor | None = None) -> None:
-        """Add a mean loss to the next step's weighted mean. `weight` defaults to 1."""
+        """Add a mean loss to the next step's weighted mean.
+
+        By default each call counts once, and ranks count by their shares of the loader's batch.
+        """
         with self._training("backward"):
-            weight = 1.0 if weight is None else check_weight(weight)
+            share = self._positions.take_share()
+            weight = share if weight is None else check_weight(weight)
             self._custody.accumulation.add(loss, weight, last=False)
 
     def step(self) -> StepResult:
         """Update the weights from all ranks' `backward` calls since the last step."""
         with self._training("step"):
-            return self._updater.step()
+            return self._step(by_hand=True)
 
     def evaluate(self, batches: Iterable[Any], metric_fn: BatchFunction) -> Any:
         """Weighted means, and gathered predictions, over all ranks' batches.
@@ -141,25 +145,23 @@ class Engine:
         share = Share(self.data_rank, self.data_size)
         position = self._positions.of(dataset, shuffle is not False, seed)
         options |= {"epochs": epochs, "shuffle": shuffle, "seed": seed}
-        return Loader(dataset, batch_size, share, position, lambda: self.steps, **options)
+        return Loader(dataset, batch_size, share, position, **options)
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """A copy of the model's state dict on the CPU, with whole fp32 weights, on every rank."""
-        if self._custody.lent:
-            return whole.full_state_dict(self.model, self._custody)
-        with self._collective("full_state_dict"):
+        with nullcontext() if self._custody.weights.lent else self._collective("full_state_dict"):
             return whole.full_state_dict(self.model, self._custody)
 
     @contextmanager
     def gathered(self) -> Iterator[nn.Module]:
         """Inside, the model is an ordinary one with whole fp32 weights. Edits persist."""
-        if self._custody.lent:
+        if self._custody.weights.lent:
             yield self.model
             return
         with (
             self._collective("gathered"),
             self._compute.paused(),
-            whole.lend(self._custody, self._mesh),
+            whole.lend(self.model, self._custody, self._mesh),
         ):
             yield self.model
 
@@ -192,6 +194,15 @@ class Engine:
         if kind is None or self.data_size == 1:
             self.close()
 
+    def _meet(self, call: str) -> None:
+        if self._mesh.roll.meet(call, self._sharding.optimizers.edited):
+            self._sharding.publish()
+
+    def _step(self, by_hand: bool) -> StepResult:
+        result = self._updater.step(by_hand)
+        self._positions.stepped()
+        return result
+
     def _run(self, function: BatchFunction, micro_batch: Any) -> Any:
         with self._compute():
             return function(self.model, to_device(micro_batch, self.device))
@@ -199,7 +210,7 @@ class Engine:
     def _check_usable(self, call: str) -> None:
         if self._closed:
             raise ShoalError(f"{call}() was called on a closed engine.")
-        if self._custody.lent:
+        if self._custody.weights.lent:
             raise ShoalError(f"{call}() cannot be called inside gathered().")
 
     @contextmanager
@@ -212,8 +223,7 @@ class Engine:
             with self._mesh.roll.together():
                 yield
         except BaseException:
-            self._custody.accumulation.clear()
-            self._custody.weights.release_all()
+            self._mesh.roll.abandon_step()
             raise
 
     @contextmanager
@@ -222,7 +232,7 @@ class Engine:
         self._check_usable(call)
         try:
             with self._mesh.roll.together():
-                self._updater.meet(call)
+                self._meet(call)
                 share_buffers(structure.persistent_buffers(self.model), self._mesh)
                 yield
         finally:

@@ -40,7 +40,7 @@ class Tally:
         paired = isinstance(returned, tuple) and len(returned) == 2
         values = returned[0] if paired else returned
         named = values if isinstance(values, Mapping) else {_UNNAMED: values}
-        weight = None
+        weight = check_weight(returned[1]) if paired else None
         for name, value in named.items():
             if isinstance(value, tuple) and len(value) == 2:
                 self._add_mean(name, value[0], check_weight(value[1]))
@@ -84,7 +84,7 @@ class Tally:
                 pieces[name][int(batch_index), rank, int(count)] = rows
         for name, parts in pieces.items():
             if len({rows.shape[1:] for rows in parts.values()}) > 1:
-                raise agreed(ShoalError(f"The predictions {name!r} differ in shape; pad them."))
+                raise agreed(ShoalError(f"The predictions {name} differ in shape; pad them."))
         return {
             name: torch.cat([parts[place] for place in sorted(parts)])
             for name, parts in sorted(pieces.items())

@@ -1,6 +1,5 @@
 """Which parameters compute in 16 bits, and the loss scale that fp16 needs."""
 
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -14,18 +13,20 @@ from shoal.kernels import activation_kernels
 from shoal.structure import ROOT, Record, select
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Their kernels take 16-bit inputs beside fp32 parameters, but not the reverse.
+# Their kernels refuse fp32 inputs or statistics beside 16-bit parameters.
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
 
 
-def assign_dtypes(model: nn.Module, records: list[Record], config: Config) -> None:
+def assign_dtypes(
+    model: nn.Module, records: list[Record], config: Config, device: torch.device
+) -> None:
     """Set each record's compute dtype. Under "fp32" a parameter computes as it came."""
     dtype = _DTYPES[config.precision]
     marked = {id(each) for group in select(model, config.keep_fp32, "keep_fp32") for each in group}
     if dtype is not None:
         marked |= _marked_by_model(model, dtype)
     norms = {
-        id(parameter)
+        id(parameter): isinstance(module, nn.LayerNorm | nn.GroupNorm)
         for module in model.modules()
         if isinstance(module, _NORMS)
         for parameter in module.parameters(recurse=False)
@@ -35,8 +36,11 @@ def assign_dtypes(model: nn.Module, records: list[Record], config: Config) -> No
             continue
         if id(record.parameter) in marked:
             record.compute_dtype = torch.promote_types(record.dtype, torch.float32)
+            record.widens_inputs = True
         elif dtype is not None and id(record.parameter) in norms:
             record.compute_dtype = torch.float32
+            # Only the CPU's layer and group norms take 16-bit inputs beside fp32 weights.
+            record.widens_inputs = device.type != "cpu" and norms[id(record.parameter)]
             record.block = ROOT  # one small exchange for all of them, not one for each block
         elif dtype is not None:
             record.compute_dtype = dtype
@@ -107,18 +111,8 @@ class LossScale:
 
     def __init__(self, fixed: float | None) -> None:
         self.value = float(fixed or self.INITIAL)
-        # Losses are multiplied by their weights, which may be thousands of tokens. Counting in
-        # this unit keeps `value` the scale of a mean loss. 0 until the first weight is seen.
-        self.weight_unit = 0.0
         self.good_steps = 0
         self._dynamic = fixed is None
-
-    @property
-    def factor(self) -> float:
-        return self.value / self.weight_unit
-
-    def calibrate(self, weight: float) -> None:
-        self.weight_unit = 2.0 ** math.ceil(math.log2(weight))
 
     def update(self, overflowed: bool) -> None:
         self.good_steps = 0 if overflowed else self.good_steps + 1

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ class Record:
     dtype: torch.dtype  # as the model came
     device: torch.device  # likewise
     compute_dtype: torch.dtype
+    widens_inputs: bool = False  # operations on it run in fp32, whatever autocast says
     block: int = ROOT
 
     @property
@@ -168,3 +170,15 @@ def _pack(
             groups.append(group)
             group, filled = [], 0
     return [*groups, group] if in_blocks and group else groups
+
+
+def group_settings(group: dict[str, Any]) -> dict[str, Any]:
+    """The options of an optimizer's parameter group that ranks can compare."""
+    settings = {key: value for key, value in group.items() if _is_plain(value)}
+    return settings | {"lr": float(group.get("lr") or 0.0), "parameters": len(group["params"])}
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | None)

@@ -2,6 +2,7 @@ import os
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import shoal
@@ -47,7 +48,7 @@ def test_one_ranks_error_raises_on_all_and_training_can_go_on(layout):
 def test_a_silent_rank_is_named_after_the_timeout(pools, transport):
     def body():
         twins = Twins(config_of(transport=transport)).train(1)
-        twins.engine._mesh._control.timeout = 0.5
+        twins.engine._mesh.roll._transport.timeout = 0.5
         if dist.get_rank() == 1:
             return time.sleep(1)
         with pytest.raises(PeerError, match=r"Rank 1 did not answer within 0\.5 s.*train_step"):
@@ -97,3 +98,42 @@ def test_replicas_must_divide_the_ranks(pools):
             Twins(config_of(replicas=2))
 
     pools(3).run(body)
+
+
+@pytest.mark.parametrize("transport", ["auto", "collective"])
+def test_a_failure_inside_one_ranks_update_is_never_taken_for_success(pools, transport):
+    class Failing(torch.optim.SGD):
+        def step(self):
+            if dist.get_rank() == 1 and self.param_groups[0]["lr"] == 0.5:
+                raise MemoryError
+            super().step()
+
+    def body():
+        twins = Twins(config_of(transport=transport), mlp, lambda m: Failing(m.parameters()))
+        twins.optimizers[0].param_groups[0]["lr"] = 0.5
+        with pytest.raises(MemoryError if dist.get_rank() else PeerError):
+            twins.engine.train_step(regression(0), squared_error)
+
+    pools(2).run(body)
+    pools(2).stop()
+
+
+def test_a_rank_that_hears_of_an_error_outside_the_engine_drops_its_gradients(pools):
+    def body():
+        twins = Twins(config_of(zero=3, transport="collective"))
+        twins.engine.backward(100 * squared_error(twins.model, regression(9)))
+        with pytest.raises(shoal.ShoalError, match="one element"):
+            twins.model(torch.ones(5)) if dist.get_rank() else twins.engine.backward(torch.ones(2))
+        twins.train()
+
+    pools(2).run(body)
+
+
+def test_building_an_engine_serves_an_earlier_one(pools):
+    def body():
+        twins = Twins(config_of(zero=3, transport="collective"))
+        if dist.get_rank() == 0:
+            assert torch.equal(twins.model(torch.ones(5)), twins.plain(torch.ones(5)))
+        Twins(config_of()).train(1)
+
+    pools(2).run(body)

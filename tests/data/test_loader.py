@@ -1,14 +1,16 @@
+import random
 from itertools import islice
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import shoal
-from shoal.data.loader import Loader, Position, Share
-from tests.reference import Twins, config_of
+from shoal.data.loader import Loader, Share
+from shoal.data.position import Position
+from tests.reference import Twins, config_of, regression, squared_error
 
 
 class Stream(IterableDataset):
@@ -21,9 +23,7 @@ class Stream(IterableDataset):
 
 def loader(dataset, batch_size, rank=0, ranks=1, position=None, **options):
     options = {"epochs": None, "shuffle": None, "seed": 0} | options
-    return Loader(
-        dataset, batch_size, Share(rank, ranks), position or Position(), lambda: 0, **options
-    )
+    return Loader(dataset, batch_size, Share(rank, ranks), position or Position(), **options)
 
 
 def global_batches(dataset, batch_size, ranks, **options):
@@ -50,10 +50,10 @@ def test_a_position_resumes_on_another_layout(stop, stream):
     dataset, position = Stream(11) if stream else range(11), Position()
     batches = iter(loader(dataset, 3, position=position, epochs=3))
     list(islice(batches, stop))
-    shares = [
-        loader(dataset, 3, rank, 2, Position(position.epoch, position.samples), epochs=3)
-        for rank in range(2)
-    ]
+    position.stepped()
+    shares = [loader(dataset, 3, rank, 2, epochs=3) for rank in range(2)]
+    for share in shares:
+        share.position.cursor = position.cursor
     resumed = [torch.cat(pair).tolist() for pair in zip(*shares, strict=True)]
     assert resumed == global_batches(dataset, 3, 1, epochs=3)[stop:]
 
@@ -79,15 +79,48 @@ def test_epochs_differ_however_the_loop_is_written(pools):
 def test_a_pass_inside_another_takes_none_of_its_batches():
     shared, seen = loader(range(6), 2), []
     for batch in shared:
+        shared.position.stepped()
         assert len(list(shared)) == len(list(shared.every_sample())) == 3
         seen.append(batch.tolist())
     assert seen == global_batches(range(6), 2, 1)
 
 
-def test_a_look_at_unshuffled_data_starts_over():
-    batches = loader(range(6), 2, shuffle=False)
-    assert next(iter(batches)).tolist() == [0, 1]
-    assert len(list(batches)) == 3
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("habit", ["look", "live look", "stop at the last batch"])
+def test_common_habits_cost_training_no_batch_and_repeat_no_order(shuffle, habit):
+    batches, seen = loader(range(6), 2, shuffle=shuffle), []
+    look = iter(batches)
+    if "look" in habit:
+        next(look if habit == "live look" else iter(batches))
+    for _ in range(3):
+        for batch in batches if "look" in habit else islice(batches, 3):
+            seen.append(batch.tolist())
+            batches.position.stepped()
+    assert seen == global_batches(range(6), 2, 1, epochs=3, shuffle=shuffle)
+
+
+def test_a_stream_that_shuffles_itself_in_a_worker_is_the_same_on_all_ranks():
+    class Shuffled(Stream):
+        def __iter__(self):
+            return iter(random.sample(range(self.length), self.length))
+
+    (batch,) = global_batches(Shuffled(20), 20, 2, num_workers=1)
+    assert sorted(batch) == list(range(20))
+
+
+def test_a_rank_with_no_share_of_an_opaque_batch_gets_none():
+    assert list(loader(range(1), 2, rank=1, ranks=2, collate_fn=set)) == [None]
+
+
+def test_a_hand_written_loop_weighs_uneven_shares(some_layout):
+    def body(config):
+        twins, data = Twins(config), TensorDataset(*regression(0, 11))
+        for share, whole in zip(twins.engine.loader(data, 5), loader(data, 5), strict=True):
+            twins.engine.backward(squared_error(twins.model, share))
+            twins.follow(twins.engine.step(), squared_error(twins.plain, whole))
+        twins.check()
+
+    some_layout.run(body)
 
 
 @pytest.mark.parametrize("dataset", [range(7), Stream(7)])

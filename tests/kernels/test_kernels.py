@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from shoal.kernels.attention import FastAttention
+from shoal.kernels.destination import Place
 from shoal.kernels.embedding import embedding
 from shoal.kernels.linear import addmm, linear
 
@@ -15,7 +16,7 @@ from shoal.kernels.linear import addmm, linear
 def compare(kernel, stock, weight, others, mode):
     """`mode`: the gradient is returned to autograd, written to a buffer, or added to one."""
     buffer = torch.full_like(weight, torch.nan if mode == "write" else 1.0)
-    place = None if mode == "return" else (buffer, mode == "write")
+    place = None if mode == "return" else Place(buffer, mode == "write", 0.5)
     output, expected = kernel(lambda _: lambda: place), stock()
     loose = (
         {"rtol": 2e-2, "atol": 0.3}
@@ -27,7 +28,7 @@ def compare(kernel, stock, weight, others, mode):
     ours = list(torch.autograd.grad(output, [weight, *others], seed, allow_unused=True))
     if place:
         assert ours[0] is None
-        ours[0] = buffer - int(mode == "add")
+        ours[0] = 2 * (buffer - int(mode == "add"))
     assert_close(ours, list(torch.autograd.grad(expected, [weight, *others], seed)), **loose)
 
 

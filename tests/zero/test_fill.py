@@ -141,3 +141,15 @@ def test_a_meta_head_on_a_real_body_leaves_the_body_alone(some_layout):
         assert 0 < state["5.weight"].abs().max() < 1
 
     some_layout.run(body)
+
+
+def test_a_recurrent_layer_can_start_on_the_meta_device(some_layout):
+    def body(config):
+        torch.manual_seed(0)
+        plain = nn.LSTM(3, 4)
+        torch.manual_seed(0)
+        model = nn.LSTM(3, 4, device="meta")
+        with shoal.Engine(model, sgd(model), config):
+            assert_close(model(torch.ones(2, 3)), plain(torch.ones(2, 3)))
+
+    some_layout.run(body)

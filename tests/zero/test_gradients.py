@@ -263,3 +263,43 @@ def test_a_graph_from_before_a_step_is_refused(some_layout):
             twins.engine.backward(stale)
 
     some_layout.run(body)
+
+
+def test_zeroing_in_place_drops_the_losses_weight_too(some_layout):
+    def body(config):
+        twins = Twins(config)
+        twins.engine.backward(squared_error(twins.model, regression(99)))
+        twins.model.zero_grad(set_to_none=False)
+        twins.train(1)
+
+    some_layout.run(body)
+
+
+def test_a_look_at_grad_does_not_lose_a_later_calls_gradient(some_layout):
+    def body(config):
+        twins, (inputs, _) = Twins(config, Branches), regression(0)
+        for route in ((0,), (1,)):
+            twins.engine.backward(twins.model(inputs, route).mean())
+            assert route == (1,) or twins.model.layers[1].weight.grad is None
+        loss = (twins.plain(inputs, (0,)).mean() + twins.plain(inputs, (1,)).mean()) / 2
+        twins.follow(twins.engine.step(), loss)
+        twins.check()
+
+    some_layout.run(body)
+
+
+def test_an_auxiliary_loss_injected_in_backward_keeps_its_scale(some_layout):
+    class Inject(torch.autograd.Function):  # as mixture-of-experts routers do
+        @staticmethod
+        def forward(ctx, output, auxiliary):
+            return output.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient, torch.ones(())
+
+    def loss_fn(model, batch):
+        output = model(batch[0])
+        return F.mse_loss(Inject.apply(output, output.square().mean()), batch[1])
+
+    some_layout.run(lambda c: Twins(c).train(3, regression, loss_fn) and None, micro_batches=2)

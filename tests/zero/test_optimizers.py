@@ -5,7 +5,17 @@ from torch.testing import assert_close
 
 import shoal
 from shoal.errors import ConfigError
-from tests.reference import FP32, Twins, adamw, config_of, mlp, regression, sgd, squared_error
+from tests.reference import (
+    FP32,
+    Twins,
+    adamw,
+    assert_same_on_all_ranks,
+    config_of,
+    mlp,
+    regression,
+    sgd,
+    squared_error,
+)
 
 
 class Lars(optim.Optimizer):
@@ -114,8 +124,12 @@ def test_an_optimizers_own_edit_between_steps_reaches_the_weights(some_layout):
         twins = Twins(config).train(1)
         with torch.no_grad():
             for (optimizer,) in (twins.optimizers, twins.plain_optimizers):
-                optimizer.param_groups[0]["params"][0].mul_(3)
+                optimizer.param_groups[0]["params"][0].data.mul_(3)
         twins.train(1)
+        for (optimizer,) in (twins.optimizers, twins.plain_optimizers):
+            optimizer.param_groups[0]["params"][0].data.neg_()
+        twins.engine.backward(squared_error(twins.model, regression(0)))
+        twins.follow(twins.engine.step(), squared_error(twins.plain, regression(0)))
 
     some_layout.run(body, precision="bf16")
 
@@ -159,5 +173,38 @@ def test_a_partial_optimizer_state_cannot_be_saved_by_mistake(pools):
     def body():
         with pytest.raises(shoal.ShoalError, match="this rank alone"):
             Twins(config_of()).optimizers[0].state_dict()
+
+    pools(2).run(body)
+
+
+def test_step_hooks_see_whole_gradients(some_layout):
+    def clip(optimizer, *_):
+        nn.utils.clip_grad_value_(optimizer.param_groups[0]["params"], 0.01)
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.02)
+
+    def body(config):
+        twins, calls = Twins(config), []
+        for (optimizer,) in (twins.optimizers, twins.plain_optimizers):
+            optimizer.register_step_pre_hook(clip)
+            optimizer.register_step_post_hook(lambda *_: calls.append(1))
+        twins.engine.train_step(regression(0), squared_error)
+        squared_error(twins.plain, regression(0)).backward()
+        twins.plain_optimizers[0].step()
+        twins.check()
+        assert len(calls) == 2
+
+    some_layout.run(body)
+
+
+def test_replicas_stay_equal_under_an_optimizer_that_draws_random_numbers(pools):
+    class Noisy(Lars):
+        def trust(self, p):
+            return torch.rand(())
+
+    def body():
+        twins = Twins(config_of(zero=0), mlp, lambda model: Noisy(model.parameters()))
+        torch.manual_seed(twins.engine.data_rank)
+        twins.engine.train_step(regression(0), squared_error)
+        assert_same_on_all_ranks(twins.engine.full_state_dict())
 
     pools(2).run(body)

@@ -1,5 +1,6 @@
 """Reading and editing parameters in all the ways that models and their users do."""
 
+import copy
 import dataclasses
 
 import pytest
@@ -76,7 +77,6 @@ def test_edits_that_cannot_be_followed_raise(some_layout):
         with pytest.raises(MismatchError, match=r"rank 0: an edit of 0\.bias"):
             twins.model[0].bias.data.zero_() if dist.get_rank() == 0 else twins.train(1)
         twins.train(1)
-        twins.model[0].weight.shape  # noqa: B018
         with torch._C.DisableTorchFunctionSubclass(), torch.no_grad():
             twins.model[0].bias.zero_()
         with pytest.raises(shoal.ShoalError, match=r"0\.bias.*gathered"):
@@ -312,3 +312,84 @@ def test_a_channels_last_network_keeps_its_strides(some_layout):
         assert twins.model[2].weight.is_contiguous(memory_format=torch.channels_last)
 
     some_layout.run(body)
+
+
+def test_an_old_view_can_be_read_inside_gathered(some_layout):
+    def body(config):
+        twins = Twins(config)
+        views = twins.model.state_dict()
+        twins.train(1)
+        with twins.engine.gathered():
+            assert_close(copy.deepcopy(views), twins.plain.state_dict())
+        twins.train(1)
+
+    some_layout.run(body)
+
+
+def test_code_that_bypasses_the_python_api_finds_weights_in_both_passes(some_layout):
+    class Raw(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, inputs, weight):
+            ctx.save_for_backward(inputs, weight)
+            with torch._C.DisableTorchFunctionSubclass():
+                return inputs * weight
+
+        @staticmethod
+        def backward(ctx, gradient):
+            inputs, weight = ctx.saved_tensors
+            with torch._C.DisableTorchFunctionSubclass():
+                return gradient * weight, (gradient * inputs).sum(0)
+
+    class Scale(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.rand(5) + 0.5)
+
+        def forward(self, inputs):
+            return Raw.apply(inputs, self.weight)
+
+    some_layout.run(
+        lambda c: Twins(c, lambda: nn.Sequential(Scale(), Scale(), mlp())).train() and None
+    )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_model_that_the_user_compiles_equals_one_process(some_layout, precision):
+    def body(config):
+        torch.compiler.reset()
+        twins = Twins(config)
+        forms = {
+            twins.model: torch.compile(twins.model, backend="aot_eager"),
+            twins.plain: twins.plain,
+        }
+        twins.train(3, regression, lambda model, batch: squared_error(forms[model], batch))
+
+    some_layout.run(body, micro_batches=2, precision=precision)
+
+
+def test_function_transforms_equal_one_process(some_layout):
+    def loss_fn(model, batch):
+        return torch.vmap(torch.func.jacrev(model))(batch[0]).square().mean() + squared_error(
+            model, batch
+        )
+
+    def model():
+        return nn.Sequential(*(nn.Linear(5, 5) for _ in range(3)), nn.Tanh(), nn.Linear(5, 3))
+
+    some_layout.run(lambda config: Twins(config, model).train(2, regression, loss_fn) and None)
+
+
+def test_a_stock_moving_average_follows_a_bf16_model(some_layout):
+    def body(config):
+        twins, utilities = Twins(config), torch.optim.swa_utils
+        average = utilities.get_ema_multi_avg_fn(0.5)
+        means = {
+            m: utilities.AveragedModel(m, multi_avg_fn=average) for m in (twins.model, twins.plain)
+        }
+        for _ in range(3):
+            twins.train(1)
+            for model, mean in means.items():
+                mean.update_parameters(model)
+        assert_close(*(mean.state_dict() for mean in means.values()), **twins.tolerance)
+
+    some_layout.run(body, precision="bf16")

@@ -32,7 +32,7 @@ class Host:
     def __init__(self, rank: int, share: Callable[[bytes], list[bytes]]) -> None:
         self.lines: dict[int, socket.socket] = {}
         identity, name = _identity(), secrets.token_hex(16).encode()
-        with socket.socket(socket.AF_UNIX) as listener:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
             if identity:
                 listener.bind(b"\0shoal-" + name)
                 listener.listen(socket.SOMAXCONN)
@@ -43,7 +43,7 @@ class Host:
             ]
             local = [other for other, host in enumerate(self.hosts) if host == self.hosts[rank]]
             for lower in local[: local.index(rank)]:
-                self.lines[lower] = socket.socket(socket.AF_UNIX)
+                self.lines[lower] = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
                 self.lines[lower].connect(b"\0shoal-" + addresses[lower][1])
             share(b"\0")  # everyone has connected, so accepting cannot wait for ever
             expected = {addresses[other][2]: other for other in local if other > rank}
@@ -60,13 +60,17 @@ class Host:
         return len({self.hosts[rank] for rank in ranks}) == 1
 
 
-def receive(line: socket.socket, length: int, timeout: float) -> tuple[bytes, list[int]]:
-    """A message and the files sent with it. Raises TimeoutError or ConnectionError."""
+def receive(line: socket.socket, ours: bytes, timeout: float) -> tuple[bytes, list[int]]:
+    """A message with the length and first byte of `ours`, and the files sent with it.
+
+    Raises TimeoutError or ConnectionError.
+    """
     waiting = select.poll()
     waiting.register(line, select.POLLIN)
     if not waiting.poll(min(timeout * 1000, 2**31 - 1)):
         raise TimeoutError
-    message, files, _, _ = socket.recv_fds(line, length, 1, socket.MSG_WAITALL)
-    if len(message) < length:
+    message, files, _, _ = socket.recv_fds(line, len(ours) + 1, 1)
+    if len(message) != len(ours) or message[0] != ours[0]:
+        line.shutdown(socket.SHUT_RDWR)  # nothing more on this line can be trusted
         raise ConnectionError
     return message, files

@@ -1,8 +1,8 @@
 """The groups of ranks that an engine works in, each with the transport that suits it."""
 
+import copy
 import os
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -28,7 +28,7 @@ class _Links:
 
     def __init__(self) -> None:
         self.groups: dict[tuple[str, Partition], dist.ProcessGroup] = {}
-        self.registers: defaultdict[str, Register] = defaultdict(Register)
+        self.roll_calls: dict[str, tuple[Paired, Register]] = {}  # by Config.transport
         self.host: Host | None = None
 
 
@@ -48,11 +48,17 @@ class Mesh:
         self._links = _LINKS.setdefault(dist.group.WORLD, _Links())
         self._arena: Arena | None = None
         self._world: Partition = (tuple(range(dist.get_world_size())),)
-        self._control = Paired(self._group("gloo", self._world), config.timeout)
-        self.rank, self.size = self._control.rank, self._control.size
-        self._check_transports_agree()
-        self._control = self._on_cpu(self._world)
-        self.roll = Roll(self._control, self._links.registers[config.transport])
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        for kind in self._links.roll_calls:  # some rank may still need an earlier engine served
+            self._roll(kind).meet("Engine()")
+        self._gloo = Paired(self._group("gloo", self._world), config.timeout)
+        # This one option decides where the roll call is held, so it cannot wait for one.
+        if len(set(self._gloo.share(config.transport[0].encode()))) > 1:
+            raise ConfigError("Config(transport=...) differs between the ranks.")
+        if config.transport not in self._links.roll_calls:
+            self._links.roll_calls[config.transport] = self._on_cpu(self._world), Register()
+            self._arena = None  # that one stays empty, so keeping it costs nothing
+        self.roll = self._roll(config.transport)
 
     def divide(self) -> None:
         """Form the groups. Call it once the ranks are known to have the same config."""
@@ -68,14 +74,16 @@ class Mesh:
         self.replicas = self._transport(tuple(zip(*rows, strict=True)))
 
     def close(self) -> None:
-        for transport in (self._control, self.shards, self.replicas):
+        for transport in (self.data, self.shards, self.replicas):
             transport.close()
+        self.roll.close()
         self._arena = None
 
-    def _check_transports_agree(self) -> None:
-        # This one option decides where the roll call is held, so it cannot wait for one.
-        if len(set(self._control.share(self._config.transport[0].encode()))) > 1:
-            raise ConfigError("Config(transport=...) differs between the ranks.")
+    def _roll(self, kind: str) -> Roll:
+        transport, register = self._links.roll_calls[kind]
+        transport = copy.copy(transport)
+        transport.timeout = self._config.timeout
+        return Roll(transport, register)
 
     def _transport(self, partition: Partition) -> Transport:
         if len(partition[0]) == 1:
@@ -83,12 +91,12 @@ class Mesh:
         if self.device.type != "cpu":
             backend = dist.get_default_backend_for_device(self.device)
             return Native(self._group(backend, partition), self.device)
-        return self._control if partition == self._world else self._on_cpu(partition)
+        return self._on_cpu(partition)
 
     def _on_cpu(self, partition: Partition) -> Paired:
         group, timeout = self._group("gloo", partition), self._config.timeout
         if self._config.transport == "auto" and self.size > 1:
-            host = self._links.host = self._links.host or Host(self.rank, self._control.share)
+            host = self._links.host = self._links.host or Host(self.rank, self._gloo.share)
             if all(host.holds(list(ranks)) for ranks in partition):
                 self._arena = self._arena or Shared.new_arena()
                 return Shared(group, timeout, host, self._arena)

@@ -14,11 +14,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
 from shoal.comm.transport import Paired
 from shoal.errors import MismatchError, PeerError, by_rank
 
 _ENTRY = struct.Struct("<bqiid96s")
 _FAILURE, _REQUEST, _CALL = range(3)  # in order of precedence
+_ENTRY_TAG = (
+    1  # a rank that fails in the middle of an exchange must not be taken for its part of it
+)
 _FAILURE_PATIENCE = 5.0  # seconds; after that a failing rank reports its error alone
 
 
@@ -49,6 +54,7 @@ class Register:
 class Roll:
     def __init__(self, transport: Paired, register: Register) -> None:
         self.servers: dict[str, Server] = {}
+        self.abandon_step = lambda: None
         self._transport, self._register = transport, register
         self._owner = register.opened
         register.opened += 1
@@ -56,22 +62,27 @@ class Roll:
 
     def meet(self, call: str, flag: bool = False) -> bool:
         """Wait until every rank is in `call`. Returns whether any of them raised `flag`."""
-        entries = self._attend(Entry(_CALL, 0, self._owner, 0, flag, call))
+        with _plainly():
+            entries = self._attend(Entry(_CALL, 0, self._owner, 0, flag, call))
         return any(entry.value for entry in entries)
 
     def ask(self, verb: str, subject: int = 0, order: int = 0, value: float = 0.0) -> None:
         """Wait until all ranks have served this request."""
-        self._attend(Entry(_REQUEST, order, self._owner, subject, value, verb))
+        with _plainly():
+            self._attend(Entry(_REQUEST, order, self._owner, subject, value, verb))
 
-    def share(self, message: bytes) -> list[bytes]:
+    def share(self, message: bytes, tag: int = 0) -> list[bytes]:
         """Every rank's message, all of one length. Only for ranks that have just agreed to."""
         if self._register.broken:
             raise PeerError(f"The ranks are out of step after an error: {self._register.broken}")
         try:
-            return self._transport.share(message)
+            return self._transport.share(message, tag)
         except BaseException as error:
             self._register.broken = f"{type(error).__name__}: {error}"
             raise
+
+    def close(self) -> None:
+        self.servers, self.abandon_step = {}, lambda: None
 
     def share_any(self, message: bytes) -> list[bytes]:
         lengths = [int.from_bytes(each) for each in self.share(len(message).to_bytes(8))]
@@ -92,26 +103,32 @@ class Roll:
             raise
 
     def _tell(self, error: Exception) -> None:
-        agreed(error)
+        self._abandoning(error)
         timeout = self._transport.timeout
         self._transport.timeout = min(timeout, _FAILURE_PATIENCE)
         with suppress(PeerError):
-            self.share(_encode(Entry(_FAILURE, 0, self._owner, 0, 0, "")))
+            self.share(_encode(Entry(_FAILURE, 0, self._owner, 0, 0, "")), _ENTRY_TAG)
             self.share_json(f"{type(error).__name__}: {error}"[:2000])
         self._transport.timeout = timeout
+
+    def _abandoning(self, error: Exception) -> Exception:
+        """Wherever each rank hears of an error, all drop the same gradients: all of them."""
+        for roll in list(self._register.rolls.values()):
+            roll.abandon_step()
+        return agreed(error)
 
     def _attend(self, mine: Entry) -> list[Entry]:
         message = _encode(mine)
         mine = _decode(message)
         while True:
             try:
-                entries = [_decode(each) for each in self.share(message)]
+                entries = [_decode(each) for each in self.share(message, _ENTRY_TAG)]
             except PeerError as error:
                 raise PeerError(f"{error} This rank was waiting in {mine.verb}.") from None
             first = min(entries)
             if first.kind == _FAILURE:
                 rank, cause = next(pair for pair in enumerate(self.share_json("")) if pair[1])
-                raise agreed(PeerError(f"Rank {rank} failed with {cause}"))
+                raise self._abandoning(PeerError(f"Rank {rank} failed with {cause}"))
             if first.kind == _REQUEST:
                 self._serve(first, first == mine)
                 if first == mine:
@@ -119,7 +136,7 @@ class Roll:
             elif len({(entry.owner, entry.verb) for entry in entries}) == 1:
                 return entries
             else:
-                raise agreed(_mismatch(entries))
+                raise self._abandoning(_mismatch(entries))
 
     def _serve(self, request: Entry, wanted: bool) -> None:
         roll = self._register.rolls.get(request.owner)
@@ -127,6 +144,13 @@ class Roll:
             self._register.broken = "Another rank uses an engine that this rank does not hold."
             raise MismatchError(f"{self._register.broken} Build and keep engines on every rank.")
         roll.servers[request.verb](request, wanted)
+
+
+@contextmanager
+def _plainly() -> Iterator[None]:
+    """Requests are served in the middle of anything, and must not take on its modes."""
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
+        yield
 
 
 def agreed(error: Exception) -> Exception:

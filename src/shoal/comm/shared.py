@@ -21,6 +21,8 @@ _LONGEST_MESSAGE = 16384  # a socket takes this much without waiting for its rea
 class Shared(Paired):
     """Buffers from `empty` are read in place. Any other tensor goes over Gloo."""
 
+    shares_memory = True
+
     def __init__(self, group: dist.ProcessGroup, timeout: float, host: Host, arena: Arena) -> None:
         super().__init__(group, timeout)
         self._lines = {peer: host.lines[self.ranks[peer]] for peer in self.peers}
@@ -31,10 +33,10 @@ class Shared(Paired):
     def new_arena() -> Arena:
         return Arena(os.memfd_create("shoal"))
 
-    def share(self, message: bytes) -> list[bytes]:
+    def share(self, message: bytes, tag: int = 0) -> list[bytes]:
         if not 0 < len(message) <= _LONGEST_MESSAGE:
-            return super().share(message)
-        return self._round(message, [])[0]
+            return super().share(message, tag)
+        return [each[1:] for each in self._round(bytes([tag]) + message, [])[0]]
 
     def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
         return self._arenas[self.rank].empty(numel, dtype)
@@ -99,9 +101,7 @@ class Shared(Paired):
             for peer in self.peers:
                 socket.send_fds(self._lines[peer], [message], files)
             for peer in self.peers:
-                messages[peer], received[peer] = receive(
-                    self._lines[peer], len(message), self.timeout
-                )
+                messages[peer], received[peer] = receive(self._lines[peer], message, self.timeout)
         except (TimeoutError, ConnectionError) as error:
             raise self.lost(peer, timed_out=isinstance(error, TimeoutError)) from None
         return messages, received

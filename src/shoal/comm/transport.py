@@ -1,7 +1,7 @@
 """The exchanges that everything else is built from, and their `torch.distributed` forms."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from itertools import pairwise
 
@@ -22,6 +22,8 @@ class Transport(ABC):
     Buffers are flat, and `bounds` says which rank owns which part of one.
     """
 
+    shares_memory = False  # whether `common` works
+
     def __init__(self, ranks: Sequence[int], device: torch.device) -> None:
         self.ranks = list(ranks)
         self.rank = self.ranks.index(dist.get_rank())
@@ -33,9 +35,10 @@ class Transport(ABC):
         """A buffer that this transport exchanges at full speed."""
         return torch.empty(numel, dtype=dtype, device=self.device)
 
-    def common(self, numel: int, dtype: torch.dtype) -> Tensor | None:
-        """One buffer that every rank sees, if the group can have such a thing."""
-        return self.empty(numel, dtype) if self.size == 1 else None
+    def common(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """One buffer that every rank sees."""
+        assert self.size == 1
+        return self.empty(numel, dtype)
 
     @abstractmethod
     def gather(self, whole: Tensor, bounds: Bounds) -> None:
@@ -81,6 +84,8 @@ def sum_into(into: Tensor, parts: Sequence[Tensor], add: bool) -> None:
 class Alone(Transport):
     """A group of one."""
 
+    shares_memory = True
+
     def gather(self, whole: Tensor, bounds: Bounds) -> None:
         pass
 
@@ -96,11 +101,14 @@ class Paired(Transport):
         self.timeout = timeout
         self._group = group
 
-    def share(self, message: bytes) -> list[bytes]:
-        """Every rank's message, all of one length, in log2(size) rounds (Bruck's algorithm)."""
+    def share(self, message: bytes, tag: int = 0) -> list[bytes]:
+        """Every rank's message, all of one length, in log2(size) rounds (Bruck's algorithm).
+
+        Messages with different tags are never taken for each other.
+        """
         if not message:
             return [b""] * self.size
-        rows = torch.empty(self.size, len(message), dtype=torch.uint8)
+        rows = torch.empty(self.size, len(message), dtype=torch.uint8, device=self.device)
         rows[0] = torch.frombuffer(bytearray(message), dtype=torch.uint8)
         known = 1  # row i is the message of the rank i places after this one
         while known < self.size:
@@ -108,6 +116,7 @@ class Paired(Transport):
             self._swap(
                 {(self.rank - known) % self.size: rows[:count]},
                 {(self.rank + known) % self.size: rows[known : known + count]},
+                tag,
             )
             known += count
         table = rows.numpy()
@@ -128,15 +137,13 @@ class Paired(Transport):
             self._swap({peer: parts[peer][window] for peer in self.peers}, received)
             sum_into(into[window], [mine, *received.values()], add)
 
-    def _swap(self, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> None:
-        transfers: list[tuple[int, Callable[..., dist.Work], Tensor]]
-        transfers = [(peer, self._group.recv, tensor) for peer, tensor in receives.items()]
-        transfers += [(peer, self._group.send, tensor) for peer, tensor in sends.items()]
-        works, peer = [], self.rank
+    def _swap(self, sends: dict[int, Tensor], receives: dict[int, Tensor], tag: int = 0) -> None:
+        works: list[tuple[int, dist.Work]] = []
         try:
-            for peer, start, tensor in transfers:
-                if tensor.numel():
-                    works.append((peer, start([tensor], peer, 0)))
+            for start, tensors in ((self._group.recv, receives), (self._group.send, sends)):
+                for peer, tensor in tensors.items():
+                    if tensor.numel():
+                        works.append((peer, start([tensor], peer, tag)))
             for peer, work in works:  # noqa: B007 (the handler names the peer)
                 work.wait(timedelta(seconds=self.timeout))
         except RuntimeError as error:
@@ -148,7 +155,7 @@ class Paired(Transport):
                 f"Rank {self.ranks[peer]} did not answer within {self.timeout:g} s. If it is only "
                 "slow, raise Config(timeout=...)."
             )
-        return PeerError(f"Rank {self.ranks[peer]} has left the job.")
+        return PeerError(f"Rank {self.ranks[peer]} has left the job, or failed in an exchange.")
 
 
 class Native(Transport):

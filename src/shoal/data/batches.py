@@ -68,7 +68,7 @@ def split(batch: Any, count: int) -> Iterator[Any]:
     else:
         bounds = even_bounds(count_rows(batch), count)
         parts = (take_rows(batch, slice(*pair)) for pair in pairwise(bounds))
-    return (part for part in parts if not _is_empty(part))
+    return (part for part in parts if not is_empty(part))
 
 
 def marking_last(micro_batches: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
@@ -79,7 +79,7 @@ def marking_last(micro_batches: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
         current = following
 
 
-def _is_empty(batch: Any) -> bool:
+def is_empty(batch: Any) -> bool:
     return batch is None or {len(column) for column in _columns(batch)} == {0}
 
 

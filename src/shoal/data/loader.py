@@ -1,6 +1,5 @@
 """A DataLoader that deals each global batch out to the ranks, and remembers where it is."""
 
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
@@ -10,40 +9,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from shoal.data.batches import take_rows
+from shoal.data.batches import is_empty, take_rows
+from shoal.data.position import Position
 from shoal.errors import ConfigError
 from shoal.geometry import even_bounds
 
 Collate = Callable[[list[Any]], Any]
-
-
-@dataclass
-class Position:
-    """In terms that no layout changes."""
-
-    epoch: int = 0
-    samples: int = 0  # handed out in this epoch
-    first_epoch: int = 0  # of the round of `epochs` under way
-    round_is_over: bool = False
-    in_use: bool = False
-
-
-class Positions:
-    """One for each data set and order, so that a loader made anew each epoch still moves on."""
-
-    def __init__(self) -> None:
-        self._positions: dict[tuple[int, bool, int], Position] = {}
-        self._kept: dict[int, object] = {}
-
-    def of(self, dataset: object, shuffled: bool, seed: int) -> Position:
-        key = (id(dataset), shuffled, seed)
-        if key not in self._positions:
-            # An id must never pass to another data set, which it might on some ranks only.
-            if type(dataset).__weakrefoffset__:
-                weakref.finalize(dataset, self._positions.pop, key)
-            else:
-                self._kept[id(dataset)] = dataset
-        return self._positions.setdefault(key, Position())
 
 
 @dataclass(frozen=True)
@@ -53,10 +24,12 @@ class Share:
     rank: int
     ranks: int
 
+    def rows(self, total: int) -> range:
+        return range(*even_bounds(total, self.ranks)[self.rank : self.rank + 2])
+
     def of(self, samples: list[Any]) -> list[Any]:
-        start, stop = even_bounds(len(samples), self.ranks)[self.rank : self.rank + 2]
         # With no sample of its own, a rank still needs one to give its empty batch a shape.
-        return samples[start:stop] or samples[:1]
+        return [samples[row] for row in self.rows(len(samples))] or samples[:1]
 
 
 @dataclass(frozen=True)
@@ -103,7 +76,6 @@ class Loader(DataLoader[Any]):
         batch_size: int,
         share: Share,
         position: Position,
-        steps: Callable[[], int],
         *,
         epochs: int | None,
         shuffle: bool | None,
@@ -124,7 +96,7 @@ class Loader(DataLoader[Any]):
         if fixed := {"sampler", "batch_sampler", "generator", "in_order"} & options.keys():
             raise ConfigError(f"The loader sets the order itself; remove {', '.join(fixed)}.")
         self.position, self.epochs, self.global_batch_size = position, epochs, batch_size
-        self._share, self._steps, self._seed = share, steps, seed
+        self._share, self._seed = share, seed
         self._indices: _Indices | None = None
         collate = collate_fn or default_collate
         if isinstance(dataset, IterableDataset):
@@ -146,35 +118,36 @@ class Loader(DataLoader[Any]):
         return (full + (rest > 0 and not dropping)) * (1 if self.epochs is None else self.epochs)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        # A pass made in the middle of another one must not take that one's batches.
-        position = Position() if self.position.in_use else self.position
-        steps, position.in_use = self._steps(), True
-        if position.round_is_over or self.epochs is None:
-            position.first_epoch, position.round_is_over = position.epoch, False
-        start = position.epoch, position.samples
+        position, cursor = self.position, self.position.begin()
+        epochs = 1 if self.epochs is None else self.epochs
+        if self.epochs is None:
+            cursor.first_epoch = cursor.epoch
+        resumed = cursor.samples > 0
         try:
-            while position.epoch < position.first_epoch + (
-                1 if self.epochs is None else self.epochs
-            ):
-                for size, batch in self._epoch(position.epoch, position.samples):
-                    position.samples += size
+            while cursor.epoch < cursor.first_epoch + epochs:
+                for size, batch in self._epoch(cursor.epoch, cursor.samples):
+                    resumed = False
+                    position.gave(
+                        cursor, size, len(self._share.rows(size)) * self._share.ranks / size
+                    )
                     yield batch
-                position.epoch, position.samples = position.epoch + 1, 0
-            position.round_is_over = True
-        except GeneratorExit:
-            if not self._shuffled and self._steps() == steps:  # a look at the first few batches
-                position.epoch, position.samples = start
-            raise
+                cursor.epoch, cursor.samples = cursor.epoch + 1, 0
+                if resumed and cursor.epoch == cursor.first_epoch + epochs:
+                    # The last pass was left right after its last batch.
+                    cursor.first_epoch, resumed = cursor.epoch, False
+            position.finish(cursor)
         finally:
-            position.in_use = False
+            position.leave(cursor, forget=not self._shuffled)
 
     def every_sample(self) -> Iterator[Any]:
         """One pass from the start, which leaves the position alone."""
         return (batch for _, batch in self._epoch(0, 0))
 
     def _epoch(self, epoch: int, start: int) -> Iterator[tuple[int, Any]]:
-        # Seeds the workers, without a draw from the generator that dropout uses.
-        entropy = np.random.SeedSequence([self._seed, epoch, start, self._share.rank])
+        # Seeds the workers, without a draw from the generator that dropout uses. A stream may
+        # shuffle itself by that seed, and must be the same on every rank and when it is resumed.
+        place = [] if self._indices is None else [start, self._share.rank]
+        entropy = np.random.SeedSequence([self._seed, epoch, *place])
         self.generator.manual_seed(int(entropy.generate_state(1)[0]))
         if self._indices is None:
             if hasattr(self.dataset, "set_epoch"):
@@ -185,4 +158,10 @@ class Loader(DataLoader[Any]):
             self._indices.epoch, self._indices.start = epoch, start
             batches = zip(self._indices.sizes(), super().__iter__(), strict=True)
         for size, batch in batches:
-            yield size, batch if self._share.rank < size else take_rows(batch, slice(0))
+            yield size, batch if self._share.rows(size) else _emptied(batch)
+
+
+def _emptied(batch: Any) -> Any:
+    """Zero rows, or None for a batch of a kind whose rows cannot be seen."""
+    empty = take_rows(batch, slice(0))
+    return empty if is_empty(empty) else None

@@ -1,12 +1,28 @@
 """How a kernel learns where to write a weight's gradient, and so avoids a temporary and a copy."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-# Called in backward: the gradient's buffer, and whether it holds nothing yet. None means that
-# the gradient must be returned to autograd as usual.
-Destination = Callable[[], tuple[Tensor, bool] | None]
+
+class Place(NamedTuple):
+    """Where `multiple` times a gradient goes."""
+
+    buffer: Tensor
+    is_empty: bool  # it holds garbage, to be overwritten rather than added to
+    multiple: float
+
+    def put(self, gradient: Tensor) -> None:
+        if self.is_empty:
+            torch.mul(gradient, self.multiple, out=self.buffer)
+        else:
+            self.buffer.add_(gradient, alpha=self.multiple)
+
+
+# Called in backward. None means that the gradient must be returned to autograd as usual.
+Destination = Callable[[], Place | None]
 
 # Called in forward: the destination of a weight, or None for a tensor that is not a parameter.
 Destinations = Callable[[Tensor], Destination | None]

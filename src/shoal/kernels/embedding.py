@@ -24,7 +24,7 @@ class _Embedding(torch.autograd.Function):
         if (place := ctx.destination()) is None:
             dense = torch.ops.aten.embedding_dense_backward
             return None, dense(gradient, ids, ctx.shape[0], ctx.padding, False), None, None
-        table, empty = place
+        table, empty, multiple = place
         rows, positions = ids.reshape(-1).unique(return_inverse=True)
         # In fp32, or a frequent token's sum would stall in 16 bits.
         wide = gradient.reshape(-1, ctx.shape[1]).to(
@@ -32,7 +32,7 @@ class _Embedding(torch.autograd.Function):
         )
         sums = wide.new_zeros(len(rows), ctx.shape[1]).index_add_(0, positions, wide)
         sums[rows == ctx.padding] = 0
-        (table.zero_() if empty else table).index_add_(0, rows, sums.to(table.dtype))
+        (table.zero_() if empty else table).index_add_(0, rows, (sums * multiple).to(table.dtype))
         return None, None, None, None
 
 

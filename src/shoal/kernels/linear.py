@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 
-from shoal.kernels.destination import SMALLEST_WEIGHT, Destination, Destinations
+from shoal.kernels.destination import SMALLEST_WEIGHT, Destination, Destinations, Place
 from shoal.kernels.processor import mkl_is_slow
 
 _PIECE = 1 << 20  # elements of a weight gradient made at a time, so that they stay in the cache
@@ -26,13 +26,13 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
 
 
-def _product_into(out: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
+def _product_into(place: Place, left: Tensor, right: Tensor) -> None:
     if not _uses_onednn(left):
-        out.addmm_(left, right, beta=0 if overwrite else 1)
+        place.buffer.addmm_(left, right, beta=0 if place.is_empty else 1, alpha=place.multiple)
         return
-    right, rows = right.contiguous(), max(_PIECE // out.shape[1], 256)
-    for piece, factor in zip(out.split(rows), left.split(rows), strict=True):
-        (piece.copy_ if overwrite else piece.add_)(_product(factor, right))
+    right, rows = right.contiguous(), max(_PIECE // right.shape[1], 256)
+    for piece, factor in zip(place.buffer.split(rows), left.split(rows), strict=True):
+        place._replace(buffer=piece).put(_product(factor, right))
 
 
 class _Linear(torch.autograd.Function):
@@ -60,7 +60,7 @@ class _Linear(torch.autograd.Function):
             if rows is not None:
                 left, right = (gradient.t(), rows) if ctx.outputs_first else (rows.t(), gradient)
                 if place := ctx.destination():
-                    _product_into(place[0], left, right, overwrite=place[1])
+                    _product_into(place, left, right)
                 else:
                     of_weight = _product(left, right)
             if ctx.needs_input_grad[2]:

@@ -12,6 +12,7 @@ from shoal.precision import LossScale
 from shoal.zero.gradients import Gradients, Totals
 from shoal.zero.unit import Slot, Unit
 
+_UNSEEN = torch.ones((), device="cpu")  # stands for a gradient that nobody has read
 _AFTER_ALL_OTHERS = 1 << 50  # so that every rank has finished its backward passes
 
 
@@ -22,6 +23,10 @@ class Accumulation:
         self.gradients = Gradients(units, mesh, sharded)
         self.scale = scale
         self.calls = 0
+        self.weight = 0.0  # of this rank's losses
+        # Weights are counted in this unit, the first that any rank saw. So equal weights cost no
+        # rounding, and thousands of tokens do not push fp16 out of range.
+        self.weight_unit = 0.0
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=mesh.device)
         self._units, self._mesh = units, mesh
         self._shown: dict[Slot, Tensor | None] = {}  # whole gradients that user code may edit
@@ -29,6 +34,7 @@ class Accumulation:
         self.gradients.before_reduce = self._take_back
         mesh.roll.servers["show"] = self._serve_show
         mesh.roll.servers["calibrate"] = self._serve_calibrate
+        mesh.roll.servers["zero_grad"] = lambda *_: self.clear()
 
     def add(self, loss: Tensor, weight: float, last: bool) -> None:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -36,27 +42,29 @@ class Accumulation:
                 f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             )
             raise ShoalError(f"The loss must be a tensor of one element, a mean; got {found}.")
+        if self._was_zeroed():
+            self._mesh.roll.ask("zero_grad")
         self.calls += 1
         if weight == 0:  # its mean is 0/0, and so may its gradient be
             return
-        if self.scale is not None and not self.scale.weight_unit:
-            self._mesh.roll.ask(
-                "calibrate", order=-math.ceil(math.log2(weight)) - 2000, value=weight
-            )
+        if not self.weight_unit:
+            heaviest_first = -2000 - math.ceil(math.log2(weight))
+            self._mesh.roll.ask("calibrate", order=heaviest_first, value=weight)
+        self.weight += weight
         self.loss_sum += loss.detach().to(self.loss_sum).reshape(()) * weight
-        self.gradients.backward(loss.reshape(()), weight, self._factor, last)
+        self.gradients.backward(loss.reshape(()), self._scale, weight / self.weight_unit, last)
 
     def finish(self) -> Totals:
         """Reduce everything into the shards, edits included. All ranks must have agreed to this."""
         self._take_back()
-        return self.gradients.settle()
+        return self.gradients.settle(self.weight)
 
     def divisor(self, totals: Totals) -> float:
         """What the reduced sums are divided by to give the gradient of the mean loss."""
-        return totals.weight * self._factor if totals.weight else 1.0
+        return totals.weight / self.weight_unit * self._scale if totals.weight else 1.0
 
     def clear(self) -> None:
-        self.calls = 0
+        self.calls, self.weight = 0, 0.0
         self.loss_sum.zero_()
         self._shown.clear()
         self.gradients.clear()
@@ -68,7 +76,11 @@ class Accumulation:
                 f"`{slot.record.name}.grad` is not complete during backward. Read it after "
                 "engine.backward(loss), or use register_hook on the parameter."
             )
-        if self.calls and (self.gradients.unsettled or slot not in self._shown):
+        if (
+            self.calls
+            and not torch.compiler.is_compiling()
+            and (self.gradients.unsettled or slot not in self._shown)
+        ):
             self._mesh.roll.ask("show", slot.unit.index, _AFTER_ALL_OTHERS)
         return self._shown.get(slot)
 
@@ -80,19 +92,23 @@ class Accumulation:
             )
         if self.gradient(slot) is not value:
             self._shown[slot] = value
-            if value is None and all(
-                self._shown.get(s, 0) is None for s in self._shown_totals.used
-            ):
-                self.clear()  # a zero_grad(): the dropped losses no longer count in the mean
+            if value is None and self._was_zeroed(to_none=True):
+                self.clear()
 
     @property
-    def _factor(self) -> float:
-        return 1.0 if self.scale is None else self.scale.factor
+    def _scale(self) -> float:
+        return 1.0 if self.scale is None else self.scale.value
+
+    def _was_zeroed(self, to_none: bool = False) -> bool:
+        """After a `zero_grad`, the dropped losses no longer count in the mean."""
+        used = self._shown_totals.used
+        if not used or self.gradients.unsettled or len(self._shown) < len(used):
+            return False
+        gradients = (self._shown.get(slot, _UNSEEN) for slot in reversed(used))
+        return all(each is None or not (to_none or each.any()) for each in gradients)
 
     def _serve_calibrate(self, request: Entry, wanted: bool) -> None:
-        assert self.scale is not None
-        if not self.scale.weight_unit:  # the heaviest is served first
-            self.scale.calibrate(request.value)
+        self.weight_unit = self.weight_unit or request.value
 
     def _serve_show(self, request: Entry, wanted: bool) -> None:
         if b"\1" in self._mesh.roll.share(bytes([self.gradients.unsettled])):
@@ -100,7 +116,7 @@ class Accumulation:
         unit = self._units[request.subject]
         if unit.slots[0] in self._shown:
             return
-        totals = self._shown_totals = self.gradients.settle()
+        totals = self._shown_totals = self.gradients.settle(self.weight)
         self._shown.update(dict.fromkeys(unit.slots))
         if unit.gradient is not None:
             whole = unit.gradient.new_empty(unit.numel)
@@ -114,8 +130,9 @@ class Accumulation:
     def _take_back(self) -> None:
         """Put the edits of shown gradients into the shards."""
         shown, self._shown = self._shown, {}
-        if not self._agree_on(shown):
+        if not shown:
             return
+        self._check_same_edits(shown)
         divisor = self.divisor(self._shown_totals)
         for slot, gradient in shown.items():
             unit = slot.unit
@@ -131,9 +148,7 @@ class Accumulation:
                 torch.where(flat[slot.own] == shard / divisor, shard, flat[slot.own] * divisor)
             )
 
-    def _agree_on(self, shown: dict[Slot, Tensor | None]) -> bool:
-        if not shown:
-            return False
+    def _check_same_edits(self, shown: dict[Slot, Tensor | None]) -> None:
         sums = [_checksum(gradient) for gradient in shown.values()]
         everyones = zip(*self._mesh.roll.share_json(sums), strict=True)
         differing = [
@@ -146,7 +161,6 @@ class Accumulation:
                     "`.grad` is the gradient over all ranks, so each must make the same edit."
                 )
             )
-        return True
 
 
 def _checksum(gradient: Tensor | None) -> int | None:

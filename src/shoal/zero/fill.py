@@ -1,5 +1,6 @@
 """Gives the masters and buffers their first values: rank 0's, or an initialiser's."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -152,13 +153,24 @@ def replace_data(parameter: nn.Parameter, data: Tensor) -> None:
     torch.utils.swap_tensors(parameter, replacement)
 
 
-def share_buffers(buffers: Iterable[Tensor], mesh: Mesh) -> None:
-    """Give every rank rank 0's values. All ranks must have agreed to this."""
+@contextmanager
+def swapping(model: nn.Module) -> Iterator[None]:
+    """Recurrent layers keep weak references to their weights, which forbid `replace_data`."""
+    layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for layer in layers:
+        layer._flat_weight_refs = []
+    yield
+    for layer in layers:
+        layer._flat_weight_refs = [w if w is None else weakref.ref(w) for w in layer._flat_weights]
+
+
+def share_buffers(buffers: Iterable[Tensor], mesh: Mesh, source: int = 0) -> None:
+    """Give every rank one rank's values. All ranks must have agreed to this."""
     dense = [buffer for buffer in buffers if buffer.layout == torch.strided]
     for dtype in dict.fromkeys(buffer.dtype for buffer in dense if mesh.size > 1):
         alike = [buffer for buffer in dense if buffer.dtype == dtype]
         flat = torch.cat([buffer.detach().reshape(-1) for buffer in alike])
-        mesh.data.broadcast(flat.view(torch.uint8))
+        mesh.data.broadcast(flat.view(torch.uint8), source)
         for buffer, values in zip(alike, flat.split([b.numel() for b in alike]), strict=True):
             # Most never differ, and an expanded one cannot be written.
             if not torch.equal(buffer, values.view(buffer.shape)):

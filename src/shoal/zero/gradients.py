@@ -21,6 +21,7 @@ from shoal.comm.mesh import Mesh
 from shoal.comm.roll import Entry
 from shoal.comm.transport import sum_into
 from shoal.errors import ShoalError
+from shoal.kernels.destination import Place
 from shoal.structure import ROOT
 from shoal.zero.unit import Slot, Unit
 from shoal.zero.weights import backward_order
@@ -50,13 +51,14 @@ class Gradients:
     _engines_in_backward: ClassVar[int] = 0
 
     def __init__(self, units: list[Unit], mesh: Mesh, sharded: bool) -> None:
-        self.weight = 0.0  # of this rank's losses since the last step
         self.running = False
         self.unsettled = False
         self.before_reduce = lambda: None
         self._units, self._mesh, self._sharded = units, mesh, sharded
         self._slots = [slot for unit in units for slot in unit.slots]
-        self._used = np.zeros(len(self._slots), dtype=np.uint8)
+        self._used = np.zeros(len(self._slots), dtype=np.uint8)  # here, since `settle`
+        self._settled_used = self._used.copy()
+        self._multiple = 1.0
         self._buffers: dict[Unit, _Buffer] = {}  # the last written at the end
         self._sums: dict[Unit, Tensor] = {}  # of earlier 16-bit buffers, not yet reduced
         self._in_flight: deque[tuple[Wait, list[Tensor]]] = deque()
@@ -68,9 +70,13 @@ class Gradients:
         ]
         mesh.roll.servers["reduce"] = self._serve_reduce
 
-    def backward(self, loss: Tensor, weight: float, factor: float, last: bool) -> None:
-        """Add the gradient of `loss * weight * factor`. `last`: the step follows at once."""
-        self.weight += weight
+    def backward(self, loss: Tensor, scale: float, multiple: float, last: bool) -> None:
+        """Add `multiple` times the gradient of `loss * scale`. `last`: the step follows at once.
+
+        `multiple` is applied as gradients are stored, so that hooks, and auxiliary losses that a
+        model injects in backward, work on the scale of a mean loss.
+        """
+        self._multiple = multiple
         self.unsettled = True
         self._last, self._reduce_early = last, self._sharded or last
         for unit in list(self._buffers):
@@ -79,7 +85,7 @@ class Gradients:
         with DisableTorchFunctionSubclass():
             trainable = [slot for slot in self._slots if slot.record.parameter.requires_grad]
         self._missing = Counter(slot.unit for slot in trainable)
-        scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * (weight * factor)
+        scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
         if not scaled.requires_grad:  # this rank's branch holds nothing trainable
             return
         scaled.register_hook(self._note_task)
@@ -93,8 +99,8 @@ class Gradients:
         for unit in list(self._buffers):
             self._complete(unit)
 
-    def destination(self, slot: Slot) -> tuple[Tensor, bool] | None:
-        """Where a kernel may put a gradient itself, and whether to overwrite rather than add.
+    def destination(self, slot: Slot) -> Place | None:
+        """Where a kernel may put a gradient itself.
 
         None in any pass but the engine's own, such as a `torch.autograd.grad` nested in it.
         """
@@ -102,26 +108,28 @@ class Gradients:
             return None
         return None if slot.record.parameter._backward_hooks else self._open(slot)
 
-    def settle(self) -> Totals:
+    def settle(self, weight: float) -> Totals:
         """Reduce what is still local. All ranks must have agreed to this."""
         held = bytes(self._held(unit) for unit in self._units)
-        reports = self._mesh.roll.share(_WEIGHT.pack(self.weight) + held + self._used.tobytes())
+        reports = self._mesh.roll.share(_WEIGHT.pack(weight) + held + self._used.tobytes())
         flags = np.max([np.frombuffer(each, np.uint8, offset=_WEIGHT.size) for each in reports], 0)
         for unit, widest in zip(self._units, flags, strict=False):
             if widest != _NOTHING:
-                self._reduce(unit, wide=widest == _WIDE, contribute=True, settling=True)
+                self._reduce_last(unit, self._contribution(unit, widest, contribute=True))
         self._wait_until(0)
         self.unsettled = False
-        used = [self._slots[index] for index in np.flatnonzero(flags[len(held) :])]
+        self._settled_used |= flags[len(held) :]
+        self._used[:] = 0
+        used = [self._slots[index] for index in np.flatnonzero(self._settled_used)]
         return Totals(sum(_WEIGHT.unpack_from(each)[0] for each in reports), used)
 
     def mark(self, slot: Slot, used: bool) -> None:
-        self._used[slot.index] = used
+        self._settled_used[slot.index] = used
 
     def clear(self) -> None:
         self._wait_until(0)
-        self.weight, self.unsettled = 0.0, False
-        self._used[:] = 0
+        self.unsettled = False
+        self._used[:] = self._settled_used[:] = 0
         self._buffers.clear()
         self._sums.clear()
         for unit in self._units:
@@ -153,13 +161,12 @@ class Gradients:
                     return  # another engine's loss passes through this model, as in a GAN
                 raise ShoalError("Call engine.backward(loss) instead of loss.backward().")
             if gradient is not None:
-                target, first = self._open(slot)
-                (target.copy_ if first else target.add_)(gradient.to_dense())
+                self._open(slot).put(gradient.to_dense())
             self._missing[slot.unit] -= 1
             if not self._missing[slot.unit] and slot.unit in self._buffers:
                 self._complete(slot.unit)
 
-    def _open(self, slot: Slot) -> tuple[Tensor, bool]:
+    def _open(self, slot: Slot) -> Place:
         unit = slot.unit
         buffer = self._buffers.pop(unit, None)
         if buffer is None:
@@ -170,7 +177,7 @@ class Gradients:
         first = slot not in buffer.written
         buffer.written.add(slot)
         self._used[slot.index] = True
-        return slot.record.shaped(slot.of_whole(buffer.flat)), first
+        return Place(slot.record.shaped(slot.of_whole(buffer.flat)), first, self._multiple)
 
     def _make_room(self, unit: Unit) -> None:
         others = [each for each in self._buffers if each.block not in (ROOT, unit.block)]
@@ -188,40 +195,47 @@ class Gradients:
     def _held(self, unit: Unit) -> int:
         return _WIDE if unit in self._sums else _NARROW if unit in self._buffers else _NOTHING
 
-    def _take(self, unit: Unit) -> Tensor | None:
+    def _take(self, unit: Unit) -> Tensor:
         """Close a unit's buffer, with zeros for the parameters that were idle."""
-        if (buffer := self._buffers.pop(unit, None)) is None:
-            return None
+        buffer = self._buffers.pop(unit)
         for slot in unit.slots:
             if slot not in buffer.written:
                 slot.of_whole(buffer.flat).zero_()
         return buffer.flat
 
     def _widen(self, unit: Unit) -> None:
-        if (flat := self._take(unit)) is None:
+        if unit not in self._buffers:
             return
+        flat = self._take(unit)
         if unit in self._sums:
             sum_into(self._sums[unit], [flat], add=True)
         else:
             self._sums[unit] = self._mesh.shards.empty(unit.numel, unit.wide_dtype).copy_(flat)
 
     def _serve_reduce(self, request: Entry, wanted: bool) -> None:
-        with torch.inference_mode(False), torch.no_grad():
-            self._reduce(self._units[request.subject], request.value == _WIDE, contribute=wanted)
-
-    def _reduce(self, unit: Unit, wide: bool, contribute: bool, settling: bool = False) -> None:
+        unit = self._units[request.subject]
         self.before_reduce()
-        shards, replicas = self._mesh.shards, self._mesh.replicas
-        if contribute and wide:
+        self._reduce(unit, self._contribution(unit, int(request.value), wanted))
+
+    def _contribution(self, unit: Unit, held: int, contribute: bool) -> Tensor:
+        """This rank's buffer for an exchange of the kind `held`, or zeros."""
+        if contribute and held == _WIDE:
             self._widen(unit)
-        mine = (self._sums.pop(unit, None) if wide else self._take(unit)) if contribute else None
-        dtype = unit.wide_dtype if wide else unit.dtype
-        local = shards.empty(unit.numel, dtype).zero_() if mine is None else mine
-        # No backward follows, so the local buffer would lie idle until the next step.
-        if settling and unit.gradient is None and replicas.size == 1:
-            unit.gradient = shards.reduce_in_place(local, unit.bounds, unit.wide_dtype)
+        if contribute and self._held(unit) == held:
+            return self._sums.pop(unit) if held == _WIDE else self._take(unit)
+        dtype = unit.wide_dtype if held == _WIDE else unit.dtype
+        return self._mesh.shards.empty(unit.numel, dtype).zero_()
+
+    def _reduce_last(self, unit: Unit, local: Tensor) -> None:
+        """No backward follows, so the sum may take the place of the local buffer."""
+        if unit.gradient is None and self._mesh.replicas.size == 1:
+            unit.gradient = self._mesh.shards.reduce_in_place(local, unit.bounds, unit.wide_dtype)
             if unit.gradient is not None:
                 return
+        self._reduce(unit, local)
+
+    def _reduce(self, unit: Unit, local: Tensor) -> None:
+        shards, replicas = self._mesh.shards, self._mesh.replicas
         pool = replicas if replicas.size > 1 else shards
         new_shard = partial(pool.empty, unit.shard_numel, unit.wide_dtype)
         add = unit.gradient is not None

@@ -1,14 +1,17 @@
 """Binds the user's own optimizer objects to this rank's masters."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 from torch.utils._pytree import tree_leaves
 
+from shoal.comm.mesh import Mesh
 from shoal.errors import ConfigError, ShoalError
-from shoal.structure import Record
+from shoal.structure import Record, group_settings
 from shoal.zero.parameter import user_attributes
 from shoal.zero.unit import Slot, Unit
 
@@ -17,6 +20,13 @@ _ELEMENTWISE = {
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adadelta, optim.Adagrad, optim.Adamax),
     *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.ASGD),
 }
+_OPTIONS = {"parameters", "lr", "weight_decay", "momentum", "betas", "eps", "rho", "alpha"}
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_HOOK_TABLES = (
+    *_STEP_HOOKS,
+    "_optimizer_state_dict_pre_hooks",
+    "_optimizer_load_state_dict_pre_hooks",
+)
 _REFUSED = {
     optim.LBFGS: "runs the model itself, many times a step",
     optim.SparseAdam: "needs sparse gradients, and Shoal's are dense; use Adam",
@@ -35,6 +45,14 @@ class Piece(nn.Parameter):
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         self._slot.record.parameter.grad = value
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()  # with the same version counter, so that an edit is noticed
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.detach().copy_(value)
 
 
 def is_elementwise(optimizer: optim.Optimizer) -> bool:
@@ -72,26 +90,31 @@ def _stranger(optimizer: optim.Optimizer, parameter: Tensor) -> ConfigError:
 
 class Optimizers:
     def __init__(
-        self, optimizers: Sequence[optim.Optimizer], units: list[Unit], ranks: int
+        self, optimizers: Sequence[optim.Optimizer], units: list[Unit], mesh: Mesh
     ) -> None:
         self.all = list(optimizers)
         self.pieces: dict[Slot, nn.Parameter] = {}
         self._slots = {id(slot.record.parameter): slot for unit in units for slot in unit.slots}
         self._owners: dict[Slot, optim.Optimizer] = {}
-        self._ranks = ranks
-        self._stepping = False
+        self._mesh = mesh
         self._versions: list[int] = []
         for optimizer in optimizers:
             _prefer_fused(optimizer)
+            for table in _HOOK_TABLES:  # wrappers such as Lookahead skip Optimizer.__init__
+                vars(optimizer).setdefault(table, OrderedDict())
             optimizer.register_step_pre_hook(self._refuse_stray_step)
             optimizer.register_state_dict_pre_hook(self._refuse_partial_state)
             optimizer.register_load_state_dict_pre_hook(self._refuse_partial_state)
         self.bind_new_parameters()
 
     @property
-    def rates(self) -> list[float]:
-        groups = (group for optimizer in self.all for group in optimizer.param_groups)
-        return [float(group.get("lr") or 0.0) for group in groups]
+    def settings(self) -> list[dict[str, Any]]:
+        """Unknown optimizers keep counts in their groups, which may differ between ranks."""
+        return [
+            {key: value for key, value in group_settings(group).items() if key in _OPTIONS}
+            for optimizer in self.all
+            for group in optimizer.param_groups
+        ]
 
     @property
     def edited(self) -> bool:
@@ -112,24 +135,31 @@ class Optimizers:
         if len(self.pieces) != count:
             self.note_published()
 
-    def step(self, used: list[Slot], divisor: float) -> None:
+    def run_hooks(self, after: bool) -> None:
+        """The user's step hooks run on every rank, and outside the step, where `.grad` is whole."""
+        for optimizer in self.all:
+            for hook in list(getattr(optimizer, _STEP_HOOKS[after]).values()):
+                if hook != self._refuse_stray_step:
+                    hook(optimizer, (optimizer,), {})
+
+    def step(self, used: list[Slot], divisor: float, seed: int) -> None:
         """Update the masters with the reduced gradients over `divisor`."""
-        self._widen_masters({slot.unit for slot in used})
         mine = [slot for slot in used if slot in self.pieces and self._owns(slot)]
-        self._stepping = True
+        self._versions = []  # should this fail half-way, the weights still follow the masters
         try:
             for piece in self.pieces.values():
                 piece.__class__ = nn.Parameter  # optimizers take their fast paths for this class
+            self._widen_masters({slot.unit for slot in used})
             for slot in mine:
                 assert slot.unit.gradient is not None
                 self.pieces[slot].grad = self._view(slot, slot.unit.gradient)
             for optimizer in self.all:
                 slots = [slot for slot in mine if self._owners[slot] is optimizer]
                 if slots:
-                    self._step(optimizer, slots, divisor)
+                    with _without_hooks(optimizer), self._drawing_alike(optimizer, seed):
+                        self._step(optimizer, slots, divisor)
                 optimizer._opt_called = True  # type: ignore[attr-defined]  # schedulers check it
         finally:
-            self._stepping = False
             for piece in self.pieces.values():
                 piece.grad = None
                 piece.__class__ = Piece
@@ -156,6 +186,21 @@ class Optimizers:
             if piece.data_ptr() != address:  # the optimizer wrote `p.data = ...`
                 piece.data = self._view(slot, slot.unit.master).copy_(piece.data)
 
+    @contextmanager
+    def _drawing_alike(self, optimizer: optim.Optimizer, seed: int) -> Iterator[None]:
+        """Replicas would drift apart under an optimizer that draws random numbers."""
+        wanted, device = (
+            self._mesh.replicas.size > 1 and not is_elementwise(optimizer),
+            self._mesh.device,
+        )
+        devices = [] if device.type == "cpu" else [device]
+        with torch.random.fork_rng(devices, enabled=wanted, device_type=device.type):
+            if wanted:
+                torch.default_generator.manual_seed(seed)
+                if devices:
+                    torch.get_device_module(device.type).manual_seed(seed)
+            yield
+
     def _owns(self, slot: Slot) -> bool:
         return slot.own.stop > slot.own.start
 
@@ -171,7 +216,11 @@ class Optimizers:
             raise _stranger(optimizer, parameter)
         if slot in self.pieces:
             raise ConfigError(f"`{slot.record.name}` is in more than one optimizer or group.")
-        if not (is_elementwise(optimizer) or slot.unit.holds_whole_tensors or self._ranks == 1):
+        if not (
+            is_elementwise(optimizer)
+            or slot.unit.holds_whole_tensors
+            or self._mesh.shards.size == 1
+        ):
             raise ConfigError(f"Give `{slot.record.name}` to its optimizer before set-up.")
         self._owners[slot] = optimizer
         piece = nn.Parameter(self._view(slot, slot.unit.master), slot.unit.dtype.is_floating_point)
@@ -212,8 +261,7 @@ class Optimizers:
                         self.pieces[slot].data = self._view(slot, unit.master)
 
     def _refuse_stray_step(self, *_: Any) -> None:
-        if not self._stepping:
-            raise ShoalError("An engine has taken this optimizer; call engine.step() instead.")
+        raise ShoalError("An engine has taken this optimizer; call engine.step() instead.")
 
     def _refuse_partial_state(self, *_: Any) -> None:
         raise ShoalError(
@@ -230,6 +278,16 @@ def check_holds_no_parameters(optimizer: optim.Optimizer, records: list[Record])
             f"{type(optimizer).__name__} keeps parameters outside its param_groups, so it would "
             "update tensors that hold no master."
         )
+
+
+@contextmanager
+def _without_hooks(optimizer: optim.Optimizer) -> Iterator[None]:
+    hooks = {table: vars(optimizer)[table] for table in _STEP_HOOKS}
+    vars(optimizer).update({table: OrderedDict() for table in _STEP_HOOKS})
+    try:
+        yield
+    finally:
+        vars(optimizer).update(hooks)
 
 
 def _initial_state(optimizer: optim.Optimizer, key: str, meta: Tensor) -> Tensor:
@@ -252,6 +310,5 @@ def _prefer_fused(optimizer: optim.Optimizer) -> None:
 
 
 def _divides_in_kernel(optimizer: optim.Optimizer) -> bool:
-    hooked = len(optimizer._optimizer_step_pre_hooks) > 1  # a user's hook must see true gradients
     fused = all(group.get("fused") for group in optimizer.param_groups)
-    return type(optimizer) in (optim.Adam, optim.AdamW) and fused and not hooked
+    return type(optimizer) in (optim.Adam, optim.AdamW) and fused

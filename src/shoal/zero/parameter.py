@@ -16,10 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shoal.comm.roll import Roll
 from shoal.errors import ShoalError
 from shoal.kernels import Kernel
+from shoal.kernels.destination import Destination
 from shoal.zero.accumulation import Accumulation
 from shoal.zero.saved import is_alias_of, saving_places
 from shoal.zero.unit import Slot
@@ -36,7 +38,6 @@ class Custody:
     weights: Weights
     accumulation: Accumulation
     kernels: dict[Operation, Kernel]
-    lent: bool = False  # inside `gathered`
 
 
 class _Held(Tensor):
@@ -159,6 +160,7 @@ def _held_in(values: Any) -> Iterator[_Held]:
             yield value
 
 
+@torch._disable_dynamo  # which weights are present is nothing that a compiled graph may assume
 def _dispatch(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
     kind = _kind(func)
     if kind is _Kind.BOOKKEEPING:
@@ -185,8 +187,10 @@ def _make_present(operands: list[_Held]) -> None:
             ]
             weights.require([each._slot.unit for each in stale])
             for view in stale:
-                if isinstance(view, WeightView) and not view._custody.lent:
-                    view.untyped_storage().copy_(view._slot.record.parameter.untyped_storage())
+                if isinstance(view, WeightView):
+                    record = view._slot.record
+                    flat = record.parameter.new_empty(0, dtype=record.compute_dtype)
+                    record.shaped(flat.set_(view.untyped_storage())).copy_(record.parameter.data)
                     view._generation = weights.generation
 
 
@@ -205,7 +209,7 @@ def _read(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
         kernel = None if transformed else operands[0]._custody.kernels.get(func)
         if kernel and (result := kernel(_destination, *args, **kwargs)) is not None:
             return result
-        result = func(*_match_dtypes(args, operands), **kwargs)
+        result = _run_in_one_dtype(func, args, kwargs, operands)
     if isinstance(result, np.ndarray):
         result.flags.writeable = False  # a write could not reach the master
     for output in result if isinstance(result, list | tuple) else (result,):
@@ -214,22 +218,29 @@ def _read(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def _destination(weight: Tensor) -> Callable[[], tuple[Tensor, bool] | None] | None:
+def _destination(weight: Tensor) -> Destination | None:
     if not isinstance(weight, HeldParameter):
         return None
     return functools.partial(weight._custody.accumulation.gradients.destination, weight._slot)
 
 
-def _match_dtypes(args: Any, operands: list[_Held]) -> Any:
-    """Outside autocast, a weight that the engine narrowed widens again to meet wide inputs."""
-    narrowed = [each for each in operands if each.dtype != each._slot.record.dtype]
-    if not narrowed or torch.is_autocast_enabled(narrowed[0].device.type):
-        return args
-    dtype = narrowed[0]._slot.record.dtype
-    inputs = (each for each in args if isinstance(each, Tensor) and not isinstance(each, _Held))
-    if not any(each.dtype == dtype and each.dim() for each in inputs):
-        return args
-    return [each.to(dtype) if any(each is one for one in narrowed) else each for each in args]
+def _run_in_one_dtype(func: Operation, args: Any, kwargs: Any, operands: list[_Held]) -> Any:
+    """In fp32 where a weight asks for it, or where autocast is not there to settle a mixture."""
+    records, device = [each._slot.record for each in operands], operands[0].device.type
+    if not any(record.widens_inputs for record in records):
+        narrowed = any(record.compute_dtype.itemsize < record.dtype.itemsize for record in records)
+        if not narrowed or torch.is_autocast_enabled(device):
+            return func(*args, **kwargs)
+        plain = (each for each in tree_leaves(args) if type(each) in (Tensor, nn.Parameter))
+        if not any(each.dtype == torch.float32 and each.dim() for each in plain):
+            return func(*args, **kwargs)
+
+    def widen(tensor: Tensor) -> Tensor:
+        return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+
+    kept = int(_kind(func) is _Kind.EDIT)  # the tensor being written must stay the same one
+    with torch.autocast(device, enabled=False):
+        return func(*args[:kept], *tree_map_only(Tensor, widen, args[kept:]), **kwargs)
 
 
 def _hold_if_view(output: Tensor, operands: list[_Held]) -> None:
@@ -260,7 +271,7 @@ def _assign(parameter: HeldParameter, value: Tensor | None) -> None:
 def _edit(func: Operation, args: Any, kwargs: dict[str, Any], targets: list[_Held]) -> None:
     """Run an in-place operation on whole true values, and keep rank 0's result."""
     slot, custody = targets[0]._slot, targets[0]._custody
-    if custody.lent:
+    if custody.weights.lent:
         raise ShoalError(f"This view of `{slot.record.name}` was taken outside `gathered()`.")
     custody.roll.meet(f"an edit of {slot.record.name}")
     true_values: dict[Slot, Tensor] = {}

@@ -51,10 +51,11 @@ class saving_places(torch.autograd.graph.saved_tensors_hooks):
         pack_other, unpack_other = outer or (_pack_plain, _unpack_plain)
 
         def pack(tensor: Tensor) -> Any:
-            for operand, slot, weights in operands:
-                if is_alias_of(tensor, operand):
-                    version = slot.record.parameter._version
-                    return _SavedWeight(weights, slot, _View.of(tensor), version)
+            with DisableTorchFunctionSubclass():
+                for operand, slot, weights in operands:
+                    if is_alias_of(tensor, operand) and slot.unit.weights is not None:
+                        version = slot.record.parameter._version
+                        return _SavedWeight(weights, slot, _View.of(tensor), version)
             return pack_other(tensor)
 
         def unpack(saved: Any) -> Tensor:

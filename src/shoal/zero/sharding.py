@@ -1,6 +1,7 @@
 """Takes a model and its optimizers into custody, and gives them back."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -14,11 +15,12 @@ from shoal.precision import LossScale
 from shoal.structure import Record
 from shoal.zero import whole
 from shoal.zero.accumulation import Accumulation
-from shoal.zero.fill import Filler, Initialiser
+from shoal.zero.fill import Filler, Initialiser, swapping
 from shoal.zero.optimizers import Optimizers, check_holds_no_parameters, is_elementwise
 from shoal.zero.parameter import Custody, hold
 from shoal.zero.probe import check_separable
-from shoal.zero.unit import Unit, make_units
+from shoal.zero.saved import saving_places
+from shoal.zero.unit import Slot, make_units
 from shoal.zero.weights import Weights, in_backward
 
 
@@ -33,7 +35,7 @@ class Sharding:
         config: Config,
         init: Initialiser | None,
     ) -> None:
-        shards = mesh.shards
+        self._model, shards = model, mesh.shards
         for optimizer in optimizers:
             check_holds_no_parameters(optimizer, records)
             if shards.size > 1:
@@ -49,7 +51,8 @@ class Sharding:
         units = make_units(records, trained, uncut, shards.rank, shards.size)
         weights = Weights(units, mesh, sharded=config.zero == 3)
         filler = Filler(model, weights, mesh)
-        filler.take_values()
+        with swapping(model):
+            filler.take_values()
         in_fp16 = any(record.compute_dtype == torch.float16 for record in owners)
         scale = LossScale(config.loss_scale) if in_fp16 else None
         accumulation = Accumulation(units, mesh, config.zero >= 2, scale)
@@ -62,7 +65,10 @@ class Sharding:
         except Exception as error:
             self._let_go(keep_values=getattr(error, "known_to_all_ranks", False) or mesh.size == 1)
             raise
-        self.optimizers = Optimizers(optimizers, units, shards.size)
+        self.optimizers = Optimizers(optimizers, units, mesh)
+        mesh.roll.abandon_step = self._abandon_step
+        mesh.roll.servers["publish"] = lambda *_: self.publish()
+        self._handles.append(model.register_forward_pre_hook(Hook(self._before_forward)))
         if weights.come_and_go:
             self._hook_modules(model)
 
@@ -70,29 +76,56 @@ class Sharding:
         self.optimizers.close()
         self._let_go(keep_values=True)
 
+    def publish(self) -> None:
+        """Bring the weights up to date with an optimizer's own edits."""
+        self.custody.weights.publish(self.custody.weights.units)
+        self.optimizers.note_published()
+
+    def _abandon_step(self) -> None:
+        self.custody.accumulation.clear()
+        self.custody.weights.release_all()
+
+    def _before_forward(self) -> None:
+        if self.optimizers.edited and not self.custody.weights.lent:
+            self.custody.roll.ask("publish", order=-1)
+
     def _let_go(self, keep_values: bool) -> None:
         for handle in self._handles:
             handle.remove()
         self.custody.accumulation.clear()
-        whole.hand_back(self.custody, keep_values)
+        whole.hand_back(self._model, self.custody, keep_values)
         self.custody.weights.close()
-        self.custody.roll.servers.clear()
+        self.custody.roll.close()
 
     def _hook_modules(self, model: nn.Module) -> None:
         """Compiled extensions read weights without `__torch_function__`, so modules ask too."""
-        weights = self.custody.weights
-        unit_of = {id(slot.record.parameter): slot.unit for slot in weights.slots}
+        slot_of = {id(slot.record.parameter): slot for slot in self.custody.weights.slots}
+        self._scopes: list[ExitStack] = []
         for module in model.modules():
-            units = [unit_of[id(each)] for each in module.parameters(recurse=False)]
-            if units and not type(module).__module__.startswith("torch.nn."):
-                self._handles.append(
-                    module.register_forward_pre_hook(Hook(partial(self._require, units)))
-                )
+            slots = [slot_of[id(each)] for each in module.parameters(recurse=False)]
+            if slots and not type(module).__module__.startswith("torch.nn."):
+                self._handles += [
+                    module.register_forward_pre_hook(
+                        Hook(partial(self._enter, slots)), prepend=True
+                    ),
+                    module.register_forward_hook(Hook(self._leave), always_call=True),
+                ]
         self._handles.append(model.register_forward_hook(Hook(self._after_forward)))
 
-    def _require(self, units: list[Unit]) -> None:
-        if not self.custody.lent:
-            self.custody.weights.require(units)
+    def _enter(self, slots: list[Slot]) -> None:
+        weights = self.custody.weights
+        self._scopes.append(scope := ExitStack())
+        weights.require([slot.unit for slot in slots])
+        if (
+            torch.is_grad_enabled()
+            and not weights.lent
+            and not torch._C._are_functorch_transforms_active()
+        ):
+            scope.enter_context(saving_places([(s.record.parameter, s, weights) for s in slots]))
+
+    def _leave(self) -> None:
+        if self._scopes:  # it is empty if an earlier hook raised
+            self._scopes.pop().close()
 
     def _after_forward(self) -> None:
         if not torch.is_grad_enabled() and not in_backward():

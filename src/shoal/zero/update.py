@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import torch
 from torch import Tensor, nn
@@ -46,19 +47,13 @@ class Updater:
         self._mesh, self._config = mesh, config
         self._statistics = _Statistics(model)
 
-    def meet(self, call: str) -> None:
-        """Start a call that all ranks make, with weights that match the masters."""
-        if self._mesh.roll.meet(call, self._optimizers.edited):
-            self._weights.publish(self._weights.units)
-            self._optimizers.note_published()
-
-    def step(self) -> StepResult:
+    def step(self, by_hand: bool) -> StepResult:
         self._optimizers.bind_new_parameters()
         self._check_parameters()
-        called = self._mesh.roll.meet("step", self._accumulation.calls > 0)
-        if not called:
+        if not self._mesh.roll.meet("step", self._accumulation.calls > 0) and by_hand:
             raise agreed(ShoalError("engine.step() needs an engine.backward(loss) before it."))
-        rates = self._check_ranks_agree()
+        self._optimizers.run_hooks(after=False)
+        rate = self._check_ranks_agree()
         totals = self._accumulation.finish()
         if totals.weight and not totals.used:
             raise agreed(ShoalError("The loss depends on no trainable parameter of this model."))
@@ -76,9 +71,11 @@ class Updater:
             self._accumulation.scale.update(overflowed)
         self._accumulation.clear()
         self._weights.release_all()
+        if not skipped:
+            self._optimizers.run_hooks(after=True)
         self.steps += 1
         loss = loss_sum / totals.weight if totals.weight else math.nan
-        return StepResult(torch.tensor(loss), torch.tensor(norm), next(iter(rates), 0.0), skipped)
+        return StepResult(torch.tensor(loss), torch.tensor(norm), rate, skipped)
 
     def _clipping(self, norm: float) -> float:
         limit = self._config.clip_norm
@@ -86,7 +83,7 @@ class Updater:
 
     def _update(self, used: list[Slot], divisor: float) -> None:
         self._weights.release_all()
-        self._optimizers.step(used, divisor)
+        self._optimizers.step(used, divisor, seed=self.steps)
         self._weights.publish(dict.fromkeys(slot.unit for slot in used))
         self._optimizers.note_published()
         with DisableTorchFunctionSubclass():
@@ -141,17 +138,23 @@ class Updater:
                         "change cannot reach its master. Make it inside `engine.gathered()`."
                     )
 
-    def _check_ranks_agree(self) -> list[float]:
-        rates = self._optimizers.rates
-        settings = {"learning rates": rates, "optimised parameters": len(self._optimizers.pieces)}
-        if len(set(self._mesh.roll.share(zlib.crc32(repr(settings).encode()).to_bytes(4)))) > 1:
+    def _check_ranks_agree(self) -> float:
+        """Returns the first group's rate."""
+        settings, roll = self._optimizers.settings, self._mesh.roll
+        if len(set(roll.share(zlib.crc32(repr(settings).encode()).to_bytes(4)))) > 1:
+            groups = zip_longest(*roll.share_json(settings), fillvalue={})
+            group = next(each for each in groups if len(set(map(repr, each))) > 1)
+            keys = [
+                key for key in group[0] | group[-1] if len({repr(g.get(key)) for g in group}) > 1
+            ]
+            shown = by_rank({key: each.get(key) for key in keys} for each in group)
             raise agreed(
                 MismatchError(
-                    f"The optimizers differ ({by_rank(self._mesh.roll.share_json(settings))}). "
-                    "Step schedulers and add groups on every rank, from values that all share."
+                    f"The optimizers differ ({shown}). Step schedulers and change groups on every "
+                    "rank, from values that all ranks share."
                 )
             )
-        return rates
+        return settings[0]["lr"]
 
 
 def _own_gradient(slot: Slot) -> Tensor:

@@ -29,7 +29,13 @@ class Weights:
         self.slots = [slot for unit in units for slot in unit.slots]
         self.generation = 0  # goes up whenever a value changes
         self._mesh = mesh
-        self._one_copy = False
+        self.lent = False  # inside `gathered`, the parameters point at copies of the masters
+        self._one_copy = mesh.shards.shares_memory
+        self._pinned = False
+        self._absent = {
+            dtype: self._new(1, dtype).fill_(torch.nan if dtype.is_floating_point else 0)[0]
+            for dtype in {unit.dtype for unit in units}
+        }
         self._blocks: dict[int, list[Unit]] = {}
         self._recent: list[int] = []  # the blocks that are present, the last used at the end
         self._arrivals: dict[Unit, Wait] = {}
@@ -37,24 +43,24 @@ class Weights:
         self._successors: dict[tuple[bool, int], int] = {}
         for unit in units:
             self._blocks.setdefault(unit.block, []).append(unit)
-            unit.weights = mesh.shards.common(unit.numel, unit.dtype)
-            self._one_copy = unit.weights is not None
-            if not self._one_copy and not sharded:
+            if self._one_copy:
+                unit.weights = mesh.shards.common(unit.numel, unit.dtype)
+            elif not sharded:
                 unit.weights = mesh.shards.empty(unit.numel, unit.dtype)
             if unit.weights is not None and unit.master_dtype == unit.dtype:
                 unit.master = unit.weights[unit.own]
             else:
                 unit.master = self._new(unit.shard_numel, unit.master_dtype)
-        self.come_and_go = any(unit.weights is None for unit in units)
+        self.come_and_go = sharded and not self._one_copy
         mesh.roll.servers["gather"] = self._serve_gather
 
     def attach(self, slot: Slot) -> None:
         """Point a parameter at its weights, or at NaN while they are absent."""
         record, weights = slot.record, slot.unit.weights
-        data = self._new(1, slot.unit.dtype)
         if weights is None:
-            data = data.fill_(torch.nan if data.is_floating_point() else 0)[0].expand(record.shape)
+            data = self._absent[slot.unit.dtype].expand(record.shape)
         else:
+            data = self._new(0, slot.unit.dtype)
             # A storage of its own size, so that saving one tensor does not save the whole unit.
             start = slot.offset * data.itemsize
             storage = weights.untyped_storage()[start : start + record.numel * data.itemsize]
@@ -63,8 +69,10 @@ class Weights:
 
     def require(self, units: Collection[Unit]) -> None:
         """Make these weights present. Any rank may, at any time: the others serve it."""
-        if not self.come_and_go:
+        if not self.come_and_go or self.lent:
             return
+        # Under `torch.func`, autograd's saved weights cannot be gathered again.
+        self._pinned |= torch._C._are_functorch_transforms_active()
         blocks = list(dict.fromkeys(unit.block for unit in units if unit.block != ROOT))
         if blocks and blocks[-1] != self._previous:
             self._successors[in_backward(), self._previous] = blocks[-1]
@@ -84,7 +92,7 @@ class Weights:
         if self.come_and_go:
             for block in (ROOT, *self._recent):
                 self._release(block)
-            self._recent, self._previous = [], ROOT
+            self._recent, self._previous, self._pinned = [], ROOT, False
 
     def read(self, slot: Slot) -> Tensor:
         """A parameter's true values, flat and whole. All ranks must have agreed to this."""
@@ -102,10 +110,11 @@ class Weights:
         """Like `write`, for values that every rank has. Call `changed` afterwards."""
         self.release_all()
         unit = slot.unit
-        slot.of_shard(unit.master).copy_(values[slot.own])
+        # Through `.data`, since a master's version counter tells of edits by its optimizer.
+        slot.of_shard(unit.master.data).copy_(values[slot.own])
         if unit.weights is not None:
             mine = slot.own if self._one_copy else slice(None)
-            slot.of_whole(unit.weights)[mine] = values[mine].to(unit.master.dtype)
+            slot.of_whole(unit.weights.data)[mine] = values[mine].to(unit.master.dtype)
 
     def publish(self, units: Iterable[Unit]) -> None:
         """Bring the weights up to date with these units' masters."""
@@ -126,7 +135,7 @@ class Weights:
     def close(self) -> None:
         for unit in self.units:
             unit.weights, unit.master = None, self._new(0, unit.master_dtype)
-        self.units, self.come_and_go = [], False
+        self.units, self._absent, self.come_and_go = [], {}, False
 
     def _new(self, numel: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(numel, dtype=dtype, device=self._mesh.device)
@@ -136,7 +145,7 @@ class Weights:
             return
         others = [block for block in self._recent if block not in blocks]
         room = max(_BLOCKS_KEPT + self._mesh.lane.overlaps - len(blocks), 0)
-        while len(others) > room:
+        while len(others) > room and not self._pinned:
             self._release(others.pop(0))
         self._recent = others + blocks
 
@@ -155,20 +164,18 @@ class Weights:
 
     def _serve_gather(self, request: Entry, wanted: bool) -> None:
         unit = self.units[request.subject]
-        # Tensors made in inference mode could not be used for training later.
-        with torch.inference_mode(False), torch.no_grad():
-            weights = self._mesh.shards.empty(unit.numel, unit.dtype)
+        weights = self._mesh.shards.empty(unit.numel, unit.dtype)
 
-            def gather() -> None:
-                weights[unit.own] = unit.master
-                self._mesh.shards.gather(weights, unit.bounds)
+        def gather() -> None:
+            weights[unit.own] = unit.master
+            self._mesh.shards.gather(weights, unit.bounds)
 
-            arrival = self._mesh.lane.run(gather)
-            if not wanted:
-                return arrival()
-            unit.weights, self._arrivals[unit] = weights, arrival
-            for slot in unit.slots:
-                self.attach(slot)
+        arrival = self._mesh.lane.run(gather)
+        if not wanted:
+            return arrival()
+        unit.weights, self._arrivals[unit] = weights, arrival
+        for slot in unit.slots:
+            self.attach(slot)
 
 
 def backward_order(unit: Unit) -> int:

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from shoal.comm.mesh import Mesh
 from shoal.errors import ShoalError
-from shoal.zero.fill import replace_data
+from shoal.structure import persistent_buffers
+from shoal.zero.fill import replace_data, share_buffers, swapping
 from shoal.zero.parameter import Custody, hold, let_go
+from shoal.zero.unit import Slot
 
 
 @contextmanager
@@ -23,11 +25,11 @@ def _ordinary(custody: Custody, device: torch.device) -> Iterator[list[Tensor]]:
     for slot, flat in zip(weights.slots, values, strict=True):
         let_go(slot)
         slot.point_at(slot.record.shaped(flat))
-    custody.lent = True
+    weights.lent = True
     try:
         yield values
     finally:
-        custody.lent = False
+        weights.lent = False
         for slot in weights.slots:
             slot.record.parameter.grad = None
             weights.attach(slot)
@@ -36,7 +38,7 @@ def _ordinary(custody: Custody, device: torch.device) -> Iterator[list[Tensor]]:
 
 def full_state_dict(model: nn.Module, custody: Custody) -> dict[str, Tensor]:
     """On the CPU, since a sharded model may not fit on one device. Ties share one tensor."""
-    if custody.lent:
+    if custody.weights.lent:
         return copy.deepcopy({name: _on_cpu(value) for name, value in model.state_dict().items()})
     with _ordinary(custody, torch.device("cpu")) as values:
         state = model.state_dict()
@@ -52,11 +54,11 @@ def _on_cpu(value: Any) -> Any:
 
 
 @contextmanager
-def lend(custody: Custody, mesh: Mesh) -> Iterator[None]:
+def lend(model: nn.Module, custody: Custody, mesh: Mesh) -> Iterator[None]:
     """An ordinary model inside. Afterwards all take the edits of the first rank that made any."""
     slots = custody.weights.slots
     with _ordinary(custody, mesh.device) as values:
-        before = [_marks(slot.record.parameter) for slot in slots]
+        before = _marks(model, slots)
         with mesh.roll.together():
             yield
             for slot, flat in zip(slots, values, strict=True):
@@ -69,29 +71,39 @@ def lend(custody: Custody, mesh: Mesh) -> Iterator[None]:
                 ):
                     slot.record.shaped(flat).copy_(parameter.detach().clone())
         mesh.roll.meet("the end of gathered")
-        marks = (_marks(slot.record.parameter) for slot in slots)
+        marks = _marks(model, slots)
         edits = mesh.roll.share(bytes(now != then for now, then in zip(marks, before, strict=True)))
-        for slot, flat in zip(slots, values, strict=True):
-            editors = [rank for rank, edited in enumerate(edits) if edited[slot.index]]
-            if editors:
-                custody.weights.write(slot, flat, editors[0])
+        *editors, of_buffers = (bytes(column).find(1) for column in zip(*edits, strict=True))
+        for slot, flat, editor in zip(slots, values, editors, strict=True):
+            if editor >= 0:
+                custody.weights.write(slot, flat, editor)
+        if of_buffers >= 0:
+            share_buffers(persistent_buffers(model), mesh, of_buffers)
         custody.weights.changed()
 
 
-def _marks(parameter: Tensor) -> tuple[int, int]:
-    """Writes through `.data` leave the version counter alone, so the values are hashed too."""
-    flat = parameter.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
-    return parameter._version, xxhash.xxh3_64_intdigest(flat.numpy().data)
+def _marks(model: nn.Module, slots: list[Slot]) -> list[object]:
+    """One for each parameter, and one for all buffers. Version counters would miss `.data`."""
+    buffers = [_digest(buffer) for buffer in persistent_buffers(model)]
+    return [*(_digest(slot.record.parameter) for slot in slots), buffers]
 
 
-def hand_back(custody: Custody, keep_values: bool) -> None:
+def _digest(tensor: Tensor) -> int:
+    flat = tensor.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8)
+    return xxhash.xxh3_64_intdigest(flat.numpy().data)
+
+
+def hand_back(model: nn.Module, custody: Custody, keep_values: bool) -> None:
     """Return each parameter to the dtype and device that it came with."""
     weights = custody.weights
     weights.release_all()
-    for slot in weights.slots:
-        record = slot.record
-        data = torch.empty_strided(record.shape, record.stride, dtype=record.dtype, device="meta")
-        if keep_values:
-            data = record.shaped(weights.read(slot).to(record.device, record.dtype))
-        let_go(slot)
-        replace_data(record.parameter, data)
+    with swapping(model):
+        for slot in weights.slots:
+            record = slot.record
+            data = torch.empty_strided(
+                record.shape, record.stride, dtype=record.dtype, device="meta"
+            )
+            if keep_values:
+                data = record.shaped(weights.read(slot).to(record.device, record.dtype))
+            let_go(slot)
+            replace_data(record.parameter, data)
