@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: demo test lint benchmark
 
 demo: .venv/has-base
-	$(BIN)/shoal demo
+	$(BIN)/shoal demo $(ARGS)
 
 test: .venv/has-dev
 	$(BIN)/pytest $(ARGS)

@@ -32,12 +32,12 @@ class Contender:
     is_peer: bool = False
 
 
-def _adamw(model: nn.Module) -> torch.optim.Optimizer:
+def adamw(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
 
 def _plain_loop(model: nn.Module, setting: Setting, autocast: bool) -> Step:
-    optimizer = _adamw(model)
+    optimizer = adamw(model)
 
     def step(batch: Tensor) -> Tensor:
         with torch.autocast(setting.device.type, torch.bfloat16, enabled=autocast):
@@ -71,7 +71,7 @@ def _ddp(model: nn.Module, setting: Setting) -> Step:
     return _plain_loop(wrapped, setting, autocast=setting.precision == "bf16")
 
 
-def _fsdp2(model: nn.Module, setting: Setting, reshard: bool) -> Step:
+def fully_sharded(model: nn.Module, setting: Setting, reshard: bool) -> nn.Module:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -81,10 +81,14 @@ def _fsdp2(model: nn.Module, setting: Setting, reshard: bool) -> Step:
         fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
     # Backward needs the root's weights at once, so resharding them would only cost time.
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
-    return _plain_loop(model, setting, autocast=False)
+    return model
 
 
-def _deepspeed(model: nn.Module, setting: Setting, stage: int) -> Step:
+def _fsdp2(model: nn.Module, setting: Setting, reshard: bool) -> Step:
+    return _plain_loop(fully_sharded(model, setting, reshard), setting, autocast=False)
+
+
+def deepspeed_engine(model: nn.Module, setting: Setting, stage: int) -> Any:
     import deepspeed
 
     config = {
@@ -98,7 +102,11 @@ def _deepspeed(model: nn.Module, setting: Setting, stage: int) -> Step:
         },
         "steps_per_print": 10**9,
     }
-    engine = deepspeed.initialize(model=model, optimizer=_adamw(model), config=config)[0]
+    return deepspeed.initialize(model=model, optimizer=adamw(model), config=config)[0]
+
+
+def _deepspeed(model: nn.Module, setting: Setting, stage: int) -> Step:
+    engine = deepspeed_engine(model, setting, stage)
 
     def step(batch: Tensor) -> Tensor:
         loss = next_token_loss(engine, batch)
@@ -113,7 +121,7 @@ def _shoal(model: nn.Module, setting: Setting, **options: Any) -> Step:
     import shoal
 
     options |= {"precision": setting.precision, "clip_norm": setting.clip_norm}
-    engine = shoal.Engine(model, _adamw(model), shoal.Config(**options))
+    engine = shoal.Engine(model, adamw(model), shoal.Config(**options))
     return lambda batch: engine.train_step(batch, next_token_loss).loss
 
 

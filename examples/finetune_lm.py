@@ -4,6 +4,9 @@ shoal run -n 2 examples/finetune_lm.py --model openai-community/gpt2 --text book
 """
 
 import argparse
+import os
+import zlib
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -30,12 +33,17 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--micro-batches", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, help="a folder for the result")
+    parser.add_argument("--checkpoints", help="saves and resumes here (default: by the arguments)")
     args = parser.parse_args()
     for name in ("steps", "sequence_length", "eval_every", "held_out"):
         if getattr(args, name) < 1:
             parser.error(f"--{name.replace('_', '-')} must be at least 1")
     if args.out and args.out.is_file():
         parser.error(f"--out {args.out} is a file")
+    if args.checkpoints is None:
+        # The same command resumes. Another experiment does not pick this one up.
+        recipe = repr(vars(args) | {"steps": 0, "out": "", "ranks": os.getenv("WORLD_SIZE", "1")})
+        args.checkpoints = f"checkpoints/finetune-{zlib.crc32(recipe.encode()):08x}"
     return args
 
 
@@ -93,18 +101,19 @@ def main() -> None:
         if engine.data_rank == 0:
             print(f"Step {engine.steps}: {prefix}held-out loss {loss:.4f}", flush=True)
 
-    report("")
-    for batch in engine.loader(train, args.batch_size, epochs=args.steps, seed=args.seed):
+    engine.load(args.checkpoints, missing_ok=True)
+    report(f"resumed from {args.checkpoints}, " if engine.steps else "")
+    batches = engine.loader(train, args.batch_size, epochs=args.steps, seed=args.seed)
+    for batch in islice(batches, max(args.steps - engine.steps, 0)):
         result = engine.train_step(batch, loss_fn)
         if engine.steps % args.eval_every == 0 or engine.steps == args.steps:
             report(f"train loss {result.loss:.4f}, ")
-        if engine.steps == args.steps:
-            break
+            engine.save(args.checkpoints, keep=2)
 
-    engine.close()
-    if args.out and engine.data_rank == 0:
-        model.save_pretrained(args.out)
-        tokenizer.save_pretrained(args.out)
+    if args.out:
+        engine.export(args.out)
+        if engine.data_rank == 0:
+            tokenizer.save_pretrained(args.out)
 
 
 if __name__ == "__main__":

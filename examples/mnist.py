@@ -97,7 +97,12 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--save-model", action="store_true", help="write mnist_cnn.pt")
     parser.add_argument("--data", type=Path, help="a folder of IDX files (default: download MNIST)")
+    parser.add_argument("--checkpoints", help="saves and resumes here (default: by the arguments)")
     args = parser.parse_args()
+    if args.checkpoints is None:
+        # The same command resumes, or goes on for more epochs. Another experiment starts afresh.
+        recipe = repr(vars(args) | {"epochs": 0, "save_model": False})
+        args.checkpoints = f"checkpoints/mnist-{zlib.crc32(recipe.encode()):08x}"
     train, test = read_split(args.data, "train"), read_split(args.data, "t10k")
 
     torch.manual_seed(args.seed)
@@ -107,17 +112,22 @@ def main() -> None:
     engine = shoal.Engine(model, optimizer, shoal.Config(zero=3, units=20_000))
     torch.manual_seed(args.seed + 1 + engine.data_rank)  # each rank draws its own dropout
 
-    for epoch in range(1, args.epochs + 1):
-        batches = engine.loader(train, args.batch_size, seed=args.seed)
-        losses = [engine.train_step(batch, shoal.losses.classification).loss for batch in batches]
-        scheduler.step()
+    def report(prefix: str) -> None:
         result = engine.evaluate(engine.loader(test, args.test_batch_size, shuffle=False), metrics)
+        correct = f"{round(result['accuracy'] * len(test))}/{len(test)} ({result['accuracy']:.2%})"
         if engine.data_rank == 0:
-            print(
-                f"Epoch {epoch}: train loss {torch.stack(losses).mean():.4f}, "
-                f"test loss {result['loss']:.4f}, accuracy "
-                f"{round(result['accuracy'] * len(test))}/{len(test)} ({result['accuracy']:.2%})"
-            )
+            print(f"{prefix}: test loss {result['loss']:.4f}, accuracy {correct}")
+
+    engine.load(args.checkpoints, missing_ok=True)
+    if engine.steps:
+        report(f"Resumed from {args.checkpoints} at step {engine.steps}")
+    batches = engine.loader(train, args.batch_size, seed=args.seed)
+    for epoch in range(batches.epoch + 1, args.epochs + 1):
+        for batch in batches:
+            engine.train_step(batch, shoal.losses.classification)
+        scheduler.step()  # StepLR works from the group's own rate, which is saved
+        engine.save(args.checkpoints, keep=2)
+        report(f"Epoch {epoch}")
 
     engine.close()
     if args.save_model and engine.data_rank == 0:

@@ -21,6 +21,9 @@ def build(family):
         config = hf.T5Config(vocab_size=29, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
         return hf.T5ForConditionalGeneration(config)
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3}
+    if family == "mixtral":
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 3}
+        return hf.MixtralForCausalLM(hf.MixtralConfig(vocab_size=29, **heads, **sizes))
     return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=29, num_attention_heads=2, **sizes))
 
 

@@ -1,9 +1,13 @@
 """The engine: assembly, and the public methods."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
+from os import PathLike, fspath
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -11,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from shoal import precision, structure
 from shoal.agreement import check_ranks_agree
 from shoal.comm.mesh import Mesh
+from shoal.comm.roll import agreed
 from shoal.comm.world import choose_device, join_world
 from shoal.config import Config
 from shoal.data.batches import check_weight, marking_last, split, to_device, weigh
@@ -19,8 +24,9 @@ from shoal.data.position import Positions
 from shoal.errors import ConfigError, ShoalError
 from shoal.evaluation import Tally, evaluating
 from shoal.kernels import allocator
+from shoal.persistence.keeper import Keeper
 from shoal.zero import whole
-from shoal.zero.fill import Initialiser, share_buffers
+from shoal.zero.fill import Initialiser, refuse_unset, share_buffers
 from shoal.zero.memory import Memory, measure_memory
 from shoal.zero.optimizers import owners_of
 from shoal.zero.sharding import Sharding
@@ -30,6 +36,9 @@ __all__ = ["Engine", "StepResult"]
 
 T = TypeVar("T")
 BatchFunction = Callable[[Any, Any], Any]  # of the model and a micro-batch
+
+# What a rank tells the others when they meet.
+_MASTERS_EDITED, _SAVE_FAILED, _HAS_LOSS, _TOLD_TO_STOP = (1 << bit for bit in range(4))
 
 
 class Engine:
@@ -75,6 +84,9 @@ class Engine:
         )
         self._compute = precision.Compute(model, config, self.device)
         self._positions = Positions()
+        self._keeper = Keeper(
+            model, self._sharding, self._updater, schedulers, self._positions, mesh
+        )
         self._closed = False
         allocator.return_freed_memory()
         if self.device.type == "cpu":
@@ -147,6 +159,39 @@ class Engine:
         options |= {"epochs": epochs, "shuffle": shuffle, "seed": seed}
         return Loader(dataset, batch_size, share, position, **options)
 
+    def save(
+        self, folder: str | PathLike[str], extra: Any = None, *, keep: int | None = None
+    ) -> Future[Path]:
+        """Add a checkpoint to `folder`, in the background. `.result()` waits until it is durable.
+
+        Once it is, all but the newest `keep` go. `extra` is rank 0's, and `load` returns it.
+        """
+        with self._collective("save"):
+            self._updater.check_model()
+            return self._keeper.save(Path(folder).expanduser(), extra, keep)
+
+    def load(
+        self,
+        folder: str | PathLike[str],
+        missing_ok: bool = False,
+        *,
+        weights_only: bool = False,
+        strict: bool = True,
+    ) -> Any:
+        """Resume from the newest checkpoint in `folder`, or from one, and return its `extra`.
+
+        A safetensors file, or a Hugging Face folder or name, gives weights only.
+        """
+        with self._collective("load"):
+            self._updater.check_model()
+            return self._keeper.load(fspath(folder), missing_ok, weights_only, strict)
+
+    def export(self, path: str | PathLike[str], dtype: torch.dtype | None = None) -> None:
+        """Write the weights to a `.safetensors` file, or a folder that `from_pretrained` loads."""
+        with self._collective("export"):
+            self._updater.check_model()
+            self._keeper.export(Path(path).expanduser(), dtype)
+
     def full_state_dict(self) -> dict[str, Tensor]:
         """A copy of the model's state dict on the CPU, with whole fp32 weights, on every rank."""
         with nullcontext() if self._custody.weights.lent else self._collective("full_state_dict"):
@@ -179,11 +224,13 @@ class Engine:
         """
         if not self._closed:
             with self._collective("close"):
+                self._keeper.finish_saving()
+                self._keeper.close()
                 self._closed = True
                 self._compute.close()
                 self._sharding.close()
             self._mesh.close()
-            self._positions = Positions()
+            self._positions.clear()
             allocator.return_freed_memory()
 
     def __enter__(self) -> Self:
@@ -194,13 +241,29 @@ class Engine:
         if kind is None or self.data_size == 1:
             self.close()
 
-    def _meet(self, call: str) -> None:
-        if self._mesh.roll.meet(call, self._sharding.optimizers.edited):
+    def _meet(self, call: str) -> int:
+        flags = self._mesh.roll.meet(
+            call,
+            _MASTERS_EDITED * self._sharding.optimizers.edited
+            | _SAVE_FAILED * self._keeper.failed_unseen
+            | _HAS_LOSS * (self._custody.accumulation.calls > 0)
+            | _TOLD_TO_STOP * self._keeper.told_to_stop,
+        )
+        if flags & _MASTERS_EDITED:
             self._sharding.publish()
+        if flags & _SAVE_FAILED:
+            self._keeper.finish_saving()
+        return flags
 
     def _step(self, by_hand: bool) -> StepResult:
-        result = self._updater.step(by_hand)
+        self._updater.check_model()
+        flags = self._meet("step")
+        if by_hand and not flags & _HAS_LOSS:
+            raise agreed(ShoalError("engine.step() needs an engine.backward(loss) before it."))
+        result = self._updater.step()
         self._positions.stepped()
+        if flags & _TOLD_TO_STOP:
+            self._keeper.save_and_stop()
         return result
 
     def _run(self, function: BatchFunction, micro_batch: Any) -> Any:
@@ -208,6 +271,8 @@ class Engine:
             return function(self.model, to_device(micro_batch, self.device))
 
     def _check_usable(self, call: str) -> None:
+        if call not in ("load", "close"):
+            refuse_unset(self._sharding.unset)
         if self._closed:
             raise ShoalError(f"{call}() was called on a closed engine.")
         if self._custody.weights.lent:

@@ -23,6 +23,14 @@ class NonFiniteError(ShoalError):
     """Too many steps in a row were skipped."""
 
 
+class CheckpointError(ShoalError):
+    """A checkpoint or an export cannot be written, is damaged, or does not fit the engine."""
+
+
+class PeerCheckpointError(PeerError, CheckpointError):
+    """Another rank's `CheckpointError`, so that one handler serves on every rank."""
+
+
 class JobError(ShoalError):
     """A launched job failed."""
 

@@ -1,6 +1,7 @@
 """Where tensors lie in a flat buffer, and which rank owns which part of it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 ALIGNMENT = 32  # elements: a cache line at 16 bits
@@ -53,6 +54,37 @@ def whole_layout(sizes: Sequence[int], loads: list[int]) -> Layout:
             end += _round_up(sizes[index], ALIGNMENT)
         bounds.append(end)
     return Layout(tuple(offsets), tuple(bounds))
+
+
+def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:
+    """The corners and shapes of the boxes that a run of a row-major tensor's elements fills."""
+    if not shape and start < stop:
+        yield [], []
+    row = math.prod(shape[1:])
+    while shape and start < stop:
+        index, offset = divmod(start, row)
+        if offset == 0 and (rows := (stop - start) // row):
+            yield [index] + [0] * len(shape[1:]), [rows, *shape[1:]]
+            start += rows * row
+        else:
+            end = min(stop - index * row, row)
+            for corner, sides in boxes(shape[1:], offset, end):
+                yield [index, *corner], [1, *sides]
+            start = index * row + end
+
+
+def overlap(
+    corner: Sequence[int], shape: Sequence[int], other: Sequence[int], other_shape: Sequence[int]
+) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
+    """Where two boxes meet, as an index into each."""
+    first, second = [], []
+    for a, a_length, b, b_length in zip(corner, shape, other, other_shape, strict=True):
+        low, high = max(a, b), min(a + a_length, b + b_length)
+        if low >= high:
+            return None
+        first.append(slice(low - a, high - a))
+        second.append(slice(low - b, high - b))
+    return tuple(first), tuple(second)
 
 
 def _round_up(value: int, multiple: int) -> int:

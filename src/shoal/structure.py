@@ -79,11 +79,24 @@ def _check_plain(name: str, parameter: nn.Parameter) -> None:
         raise ConfigError(f"`{name}` is complex; store it with torch.view_as_real.")
 
 
-def persistent_buffers(model: nn.Module) -> Iterator[Tensor]:
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if name not in module._non_persistent_buffers_set:
-                yield buffer
+def named_persistent_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, buffer in module._buffers.items():
+            if buffer is not None and name not in module._non_persistent_buffers_set:
+                yield f"{prefix}.{name}".removeprefix("."), buffer
+
+
+def persistent_buffers(model: nn.Module) -> list[Tensor]:
+    return list({id(each): each for _, each in named_persistent_buffers(model)}.values())
+
+
+def plain_name(name: str) -> str:
+    """Without the level that `torch.compile` adds."""
+    return name.replace("_orig_mod.", "")
+
+
+def is_transformers(module: nn.Module) -> bool:
+    return hasattr(type(module), "initialize_weights") and hasattr(type(module), "_init_weights")
 
 
 def select(model: nn.Module, selectors: Sequence[str | type], option: str) -> list[list[Tensor]]:

@@ -1,3 +1,4 @@
+import os
 import random
 from unittest import mock
 
@@ -5,11 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import shoal
 from shoal.comm.mesh import Mesh
 from shoal.comm.shared import Shared
 from shoal.comm.transport import Native, Paired
 from shoal.geometry import even_bounds
-from tests.reference import config_of
+from tests.reference import Twins, config_of
 
 CPU = torch.device("cpu")
 
@@ -78,3 +80,19 @@ def test_a_region_is_reused_only_once_every_view_of_it_has_gone():
     assert second.data_ptr() != address and (view == 1).all()
     del view
     assert arena.empty(900, torch.float32).data_ptr() == address
+
+
+@pytest.mark.parametrize("hosts", ["aabb", "abaa"])
+def test_ranks_on_several_hosts_equal_one_process(hosts):
+    def body():
+        identity = hosts[int(os.environ["RANK"])].encode()
+        with mock.patch("shoal.comm.host._identity", return_value=identity):
+            for zero, replicas in (0, 1), (1, 1), (2, 1), (3, 1), (3, 2):
+                for precision in ("fp32", "bf16"):
+                    config = config_of(
+                        zero=zero, replicas=replicas, precision=precision, micro_batches=2
+                    )
+                    engine = Twins(config).train(2).engine
+                    assert type(engine._mesh.data) is Shared and not engine._mesh.data.shares_memory
+
+    shoal.launch(body, 4)

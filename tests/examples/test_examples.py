@@ -40,6 +40,8 @@ def test_mnist_learns_and_reports_the_saved_models_exact_accuracy(tmp_path, shar
     images, labels = mnist["read_split"](tmp_path, "t10k").tensors
     correct = int((model(images).argmax(1) == labels).sum())
     assert correct > 350 and f"accuracy {correct}/501" in shown
+    again = run(tmp_path, 1, "mnist.py", "--data", tmp_path, "--epochs", 2)
+    assert re.match(rf"Resumed .* step 47: .*accuracy {correct}/501.*\nEpoch 2: .*\n$", again)
 
 
 @pytest.mark.parametrize(
@@ -86,4 +88,5 @@ def test_fine_tuning_follows_one_ranks_curve_and_lora_saves_an_adapter(tmp_path)
     alone, lora = curve(1), curve(2, "--lora", "--out", "adapter")
     assert len(alone) == 4 and alone[-1] < alone[0] - 0.3 and lora[-1] < lora[0] == alone[0]
     assert curve(2) == pytest.approx(alone, abs=2e-4)
+    assert curve(2, "--steps=8")[0] == pytest.approx(alone[-1], abs=2e-4)  # it resumes
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()

@@ -86,7 +86,7 @@ def test_the_first_traceback_is_shown_once(tmp_path):
     ("ending", "code", "message"),
     [
         ("sys.exit(7)", 7, "code 7"),
-        ("os.kill(os.getpid(), 9)", 137, "Rank 1 was killed by SIGKILL"),
+        ("os.kill(os.getpid(), 9)", 137, "Rank 1 was killed by SIGKILL."),
     ],
 )
 def test_a_rank_that_dies_ends_the_job(tmp_path, ending, code, message):

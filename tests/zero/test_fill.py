@@ -123,7 +123,10 @@ def test_values_that_the_meta_device_lost_raise_until_init_sets_them(some_layout
     def body(config):
         model = on_meta(make)
         with pytest.raises(ConfigError, match=f"{message}.*init="):
-            shoal.Engine(model, sgd(model), config)
+            engine = shoal.Engine(model, sgd(model), config)
+            assert make is not with_bare_buffer  # no checkpoint could give that one its values
+            engine.train_step(None, None)
+        model = on_meta(make)
         engine = shoal.Engine(model, sgd(model), config, init=init)
         assert all((value == 2).all() for value in engine.full_state_dict().values())
 

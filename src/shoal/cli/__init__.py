@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -34,12 +35,17 @@ def run(
         int | None,
         typer.Option("-n", "--ranks", min=1, help="Processes to start.", show_default="GPUs, or 1"),
     ] = None,
+    nnodes: Annotated[str, typer.Option(help="Hosts, or MIN:MAX. Run this on each.")] = "1",
+    rendezvous: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="The first host, and a free port on it.")
+    ] = None,
+    max_restarts: Annotated[int, typer.Option(min=0, help="Times to start again on failure.")] = 0,
 ) -> None:
-    """Run a training script on several ranks of this host."""
-    from shoal.launcher import run_script
+    """Run a training script on several ranks, of one host or many."""
+    from shoal.launcher import Hosts, run_script
 
     with _reporting():
-        run_script(script, arguments or [], ranks)
+        run_script(script, arguments or [], ranks, Hosts.parse(nnodes, rendezvous), max_restarts)
 
 
 @app.command()
@@ -49,9 +55,42 @@ def demo(
         typer.Option("-n", "--ranks", min=1, help="Processes to start.", show_default="GPUs, or 2"),
     ] = None,
     steps: Annotated[int, typer.Option(min=1, help="Optimizer steps.")] = 400,
+    checkpoints: Annotated[Path, typer.Option(help="Where it saves, and resumes from.")] = Path(
+        "shoal-demo"
+    ),
 ) -> None:
     """Train a small sharded GPT on Python's own documentation, with no download."""
     from shoal.demo import run_demo
 
     with _reporting():
-        run_demo(ranks, steps)
+        run_demo(ranks, steps, checkpoints)
+
+
+@app.command()
+def inspect(
+    folder: Annotated[Path, typer.Argument(help="A folder of checkpoints, or one of them.")],
+    tensors: Annotated[bool, typer.Option("--tensors", help="List the model's tensors.")] = False,
+) -> None:
+    """Describe a checkpoint, and verify every checksum in it."""
+    from shoal.checkpoint.summary import summarise
+
+    with _reporting():
+        for line in summarise(folder, tensors):
+            print("".join(each if each.isprintable() else repr(each)[1:-1] for each in line))
+
+
+@app.command()
+def export(
+    folder: Annotated[Path, typer.Argument(help="A folder of checkpoints, or one of them.")],
+    out: Annotated[Path, typer.Argument(help="A .safetensors file, or a folder.")],
+    dtype: Annotated[str, typer.Option(help="Such as bfloat16.")] = "float32",
+) -> None:
+    """Write a checkpoint's weights for use elsewhere."""
+    from shoal.checkpoint.codec import dtype_named
+    from shoal.checkpoint.export import export_checkpoint
+    from shoal.checkpoint.reader import Checkpoint
+
+    with _reporting():
+        checkpoint = Checkpoint.newest_in(folder)
+        export_checkpoint(checkpoint, out, dtype_named(dtype))
+        print(f"Exported {checkpoint.directory} to {out}")

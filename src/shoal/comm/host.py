@@ -10,7 +10,7 @@ import select
 import socket
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 _ADDRESS = struct.Struct("96s32si")  # host, socket name, process id
@@ -38,7 +38,7 @@ class Host:
                 listener.listen(socket.SOMAXCONN)
             mine = _ADDRESS.pack(identity, name, os.getpid())
             addresses = [_ADDRESS.unpack(address) for address in share(mine)]
-            self.hosts = [
+            self.hosts: list[object] = [
                 host if any(host) else other for other, (host, *_) in enumerate(addresses)
             ]
             local = [other for other, host in enumerate(self.hosts) if host == self.hosts[rank]]
@@ -56,8 +56,10 @@ class Host:
                 else:
                     line.close()
 
-    def holds(self, ranks: list[int]) -> bool:
-        return len({self.hosts[rank] for rank in ranks}) == 1
+    def joins_any(self, ranks: Sequence[int]) -> bool:
+        """Whether some of these ranks share a host, and all can have shared memory."""
+        hosts = [self.hosts[rank] for rank in ranks]
+        return len(set(hosts)) < len(hosts) and all(isinstance(each, bytes) for each in hosts)
 
 
 def receive(line: socket.socket, ours: bytes, timeout: float) -> tuple[bytes, list[int]]:

@@ -17,9 +17,11 @@ from shoal.comm.host import Host
 from shoal.comm.roll import Register, Roll, agreed
 from shoal.comm.shared import Shared
 from shoal.comm.transport import Alone, Native, Paired, Transport
+from shoal.comm.watchdog import start_watchdog
 from shoal.config import Config
 from shoal.errors import ConfigError
 
+_A_DAY = 86400
 Partition = tuple[tuple[int, ...], ...]
 
 
@@ -55,6 +57,11 @@ class Mesh:
         # This one option decides where the roll call is held, so it cannot wait for one.
         if len(set(self._gloo.share(config.transport[0].encode()))) > 1:
             raise ConfigError("Config(transport=...) differs between the ranks.")
+        if self._links.host is None and self.size > 1:
+            self._links.host = Host(self.rank, self._gloo.share)
+            start_watchdog(self.rank, self._links.host.hosts, self._gloo.share)
+        # For background threads. A slow disk is no fault, and the watchdog sees a frozen rank.
+        self.side_line = Paired(self._group("gloo", self._world, "side"), _A_DAY)
         if config.transport not in self._links.roll_calls:
             self._links.roll_calls[config.transport] = self._on_cpu(self._world), Register()
             self._arena = None  # that one stays empty, so keeping it costs nothing
@@ -95,22 +102,22 @@ class Mesh:
 
     def _on_cpu(self, partition: Partition) -> Paired:
         group, timeout = self._group("gloo", partition), self._config.timeout
-        if self._config.transport == "auto" and self.size > 1:
-            host = self._links.host = self._links.host or Host(self.rank, self._gloo.share)
-            if all(host.holds(list(ranks)) for ranks in partition):
-                self._arena = self._arena or Shared.new_arena()
-                return Shared(group, timeout, host, self._arena)
+        host = self._links.host
+        # All groups alike, since replicas must take the same steps.
+        if self._config.transport == "auto" and host and all(map(host.joins_any, partition)):
+            self._arena = self._arena or Shared.new_arena()
+            return Shared(group, timeout, host, self._arena)
         return Paired(group, timeout)
 
-    def _group(self, backend: str, partition: Partition) -> dist.ProcessGroup:
-        if (backend, partition) not in self._links.groups:
+    def _group(self, backend: str, partition: Partition, use: str = "") -> dist.ProcessGroup:
+        if (backend + use, partition) not in self._links.groups:
             with _polite_threads():
-                self._links.groups[backend, partition] = dist.new_subgroups_by_enumeration(
+                self._links.groups[backend + use, partition] = dist.new_subgroups_by_enumeration(
                     [list(ranks) for ranks in partition],
                     timeout=timedelta(seconds=self._config.timeout),
                     backend=backend,
                 )[0]
-        return self._links.groups[backend, partition]
+        return self._links.groups[backend + use, partition]
 
 
 @contextmanager

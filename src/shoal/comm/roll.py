@@ -6,7 +6,9 @@ ranks that take different paths through a model, or run different numbers of bat
 the same exchanges in the same order, and that order never depends on timing.
 """
 
+import functools
 import json
+import operator
 import struct
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shoal.comm.transport import Paired
-from shoal.errors import MismatchError, PeerError, by_rank
+from shoal.errors import CheckpointError, MismatchError, PeerCheckpointError, PeerError, by_rank
 
 _ENTRY = struct.Struct("<bqiid96s")
 _FAILURE, _REQUEST, _CALL = range(3)  # in order of precedence
@@ -56,20 +58,20 @@ class Roll:
         self.servers: dict[str, Server] = {}
         self.abandon_step = lambda: None
         self._transport, self._register = transport, register
-        self._owner = register.opened
+        self.owner = register.opened
         register.opened += 1
-        register.rolls[self._owner] = self
+        register.rolls[self.owner] = self
 
-    def meet(self, call: str, flag: bool = False) -> bool:
-        """Wait until every rank is in `call`. Returns whether any of them raised `flag`."""
+    def meet(self, call: str, flags: int = 0) -> int:
+        """Wait until every rank is in `call`. Returns the bits that any of them set in `flags`."""
         with _plainly():
-            entries = self._attend(Entry(_CALL, 0, self._owner, 0, flag, call))
-        return any(entry.value for entry in entries)
+            entries = self._attend(Entry(_CALL, 0, self.owner, 0, flags, call))
+        return functools.reduce(operator.or_, (int(entry.value) for entry in entries))
 
     def ask(self, verb: str, subject: int = 0, order: int = 0, value: float = 0.0) -> None:
         """Wait until all ranks have served this request."""
         with _plainly():
-            self._attend(Entry(_REQUEST, order, self._owner, subject, value, verb))
+            self._attend(Entry(_REQUEST, order, self.owner, subject, value, verb))
 
     def share(self, message: bytes, tag: int = 0) -> list[bytes]:
         """Every rank's message, all of one length. Only for ranks that have just agreed to."""
@@ -105,9 +107,10 @@ class Roll:
     def _tell(self, error: Exception) -> None:
         self._abandoning(error)
         timeout = self._transport.timeout
-        self._transport.timeout = min(timeout, _FAILURE_PATIENCE)
+        if not isinstance(error, CheckpointError):  # the others may be reading for a long time
+            self._transport.timeout = min(timeout, _FAILURE_PATIENCE)
         with suppress(PeerError):
-            self.share(_encode(Entry(_FAILURE, 0, self._owner, 0, 0, "")), _ENTRY_TAG)
+            self.share(_encode(Entry(_FAILURE, 0, self.owner, 0, 0, "")), _ENTRY_TAG)
             self.share_json(f"{type(error).__name__}: {error}"[:2000])
         self._transport.timeout = timeout
 
@@ -128,7 +131,8 @@ class Roll:
             first = min(entries)
             if first.kind == _FAILURE:
                 rank, cause = next(pair for pair in enumerate(self.share_json("")) if pair[1])
-                raise self._abandoning(PeerError(f"Rank {rank} failed with {cause}"))
+                kind = PeerCheckpointError if cause.startswith("CheckpointError") else PeerError
+                raise self._abandoning(kind(f"Rank {rank} failed with {cause}"))
             if first.kind == _REQUEST:
                 self._serve(first, first == mine)
                 if first == mine:

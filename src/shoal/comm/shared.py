@@ -1,4 +1,7 @@
-"""The transport between CPU ranks of one host: each reads the others' buffers in place."""
+"""The transport between CPU ranks that share hosts: each reads its neighbours' buffers in place.
+
+Between hosts, one rank of each relays for the others, so a part crosses to a host only once.
+"""
 
 import os
 import socket
@@ -21,53 +24,76 @@ _LONGEST_MESSAGE = 16384  # a socket takes this much without waiting for its rea
 class Shared(Paired):
     """Buffers from `empty` are read in place. Any other tensor goes over Gloo."""
 
-    shares_memory = True
-
     def __init__(self, group: dist.ProcessGroup, timeout: float, host: Host, arena: Arena) -> None:
         super().__init__(group, timeout)
-        self._lines = {peer: host.lines[self.ranks[peer]] for peer in self.peers}
+        on_host: dict[object, list[int]] = {}
+        for rank in range(self.size):
+            on_host.setdefault(host.hosts[self.ranks[rank]], []).append(rank)
+        self._hosts = list(on_host.values())
+        self._here = on_host[host.hosts[self.ranks[self.rank]]]
+        self.shares_memory = len(self._hosts) == 1
+        self._lines = {
+            peer: host.lines[self.ranks[peer]] for peer in self._here if peer != self.rank
+        }
+        # The ranks elsewhere that this one relays for, and those elsewhere that relay for it.
+        self._clients = [r for r in self.peers if _relay(r, self._here) == self.rank]
+        self._relays = [
+            _relay(self.rank, ranks) for ranks in self._hosts if ranks is not self._here
+        ]
         files = self._round(b"\0", [arena.file])[1]
-        self._arenas = {self.rank: arena} | {peer: Arena(files[peer][0]) for peer in self.peers}
+        self._arenas = {self.rank: arena} | {peer: Arena(files[peer][0]) for peer in self._lines}
 
     @staticmethod
     def new_arena() -> Arena:
         return Arena(os.memfd_create("shoal"))
 
     def share(self, message: bytes, tag: int = 0) -> list[bytes]:
-        if not 0 < len(message) <= _LONGEST_MESSAGE:
+        if not (self.shares_memory and 0 < len(message) <= _LONGEST_MESSAGE):
             return super().share(message, tag)
-        return [each[1:] for each in self._round(bytes([tag]) + message, [])[0]]
+        return list(self._among_neighbours(message, tag).values())
 
     def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
         return self._arenas[self.rank].empty(numel, dtype)
 
     def common(self, numel: int, dtype: torch.dtype) -> Tensor:
-        buffers = self._everyones(self.empty(0 if self.rank else numel, dtype), numel)
-        assert buffers is not None
-        return buffers[0]
+        return self._neighbours(self.empty(0 if self.rank else numel, dtype), numel)[0]
 
     def gather(self, whole: Tensor, bounds: Bounds) -> None:
-        if (buffers := self._everyones(whole, len(whole))) is None:
+        if self._arenas[self.rank].region_of(whole) is None:
             return super().gather(whole, bounds)
-        for peer in self.peers:
-            self.part(whole, bounds, peer).copy_(self.part(buffers[peer], bounds, peer))
-        self.share(b"\0")  # nobody changes a buffer that is still being read
+        self._swap(
+            dict.fromkeys(self._relays, self.part(whole, bounds)),
+            {client: self.part(whole, bounds, client) for client in self._clients},
+        )
+        buffers = self._neighbours(whole, len(whole))
+        for rank in range(self.size):
+            if (holder := _relay(rank, self._here)) != self.rank:
+                self.part(whole, bounds, rank).copy_(self.part(buffers[holder], bounds, rank))
+        self._among_neighbours(b"\0")  # nobody changes a buffer that is still being read
 
     def reduce(self, whole: Tensor, bounds: Bounds, into: Tensor, add: bool = False) -> None:
-        if (buffers := self._everyones(whole, len(whole))) is None:
+        if self._arenas[self.rank].region_of(whole) is None:
             return super().reduce(whole, bounds, into, add)
-        sum_into(into, self._my_parts(buffers, bounds), add)
-        self.share(b"\0")
+        buffers = self._neighbours(whole, len(whole))
+        sums = {}
+        for client in self._clients:
+            parts = self._parts(buffers, bounds, client)
+            sums[client] = torch.empty_like(parts[0], dtype=into.dtype)
+            sum_into(sums[client], parts, add=False)
+        received = {relay: torch.empty_like(into) for relay in self._relays}
+        self._swap(sums, received)
+        sum_into(into, [*self._parts(buffers, bounds, self.rank), *received.values()], add)
+        self._among_neighbours(b"\0")
 
     def reduce_in_place(self, whole: Tensor, bounds: Bounds, dtype: torch.dtype) -> Tensor | None:
         if whole.dtype == dtype:
             self.reduce(whole, bounds, mine := self.part(whole, bounds))
             return mine
         widest = max(stop - start for start, stop in pairwise(bounds)) * dtype.itemsize
-        if widest > whole.nbytes or (buffers := self._everyones(whole, len(whole))) is None:
+        if widest > whole.nbytes or not self.shares_memory:
             return None
         # Peers still read `whole`, so the sums wait in pieces, which fit the heap's free gaps.
-        parts = self._my_parts(buffers, bounds)
+        parts = self._parts(self._neighbours(whole, len(whole)), bounds, self.rank)
         pieces = list(zip(*(part.split(CACHED) for part in parts), strict=True))
         sums = [torch.empty_like(piece[0], dtype=dtype) for piece in pieces]
         for total, piece in zip(sums, pieces, strict=True):
@@ -75,33 +101,42 @@ class Shared(Paired):
         self.share(b"\0")
         return torch.cat(sums, out=whole.view(dtype)[: len(parts[0])])
 
-    def _my_parts(self, buffers: list[Tensor], bounds: Bounds) -> list[Tensor]:
-        return [self.part(buffers[rank], bounds) for rank in (self.rank, *self.peers)]
-
     def close(self) -> None:
         self._arenas.clear()
 
-    def _everyones(self, mine: Tensor, numel: int) -> list[Tensor] | None:
-        """Each rank's buffer, ready to be read. None if one of them is not in shared memory."""
-        region = self._arenas[self.rank].region_of(mine) or Region(0, 0)
-        message = _PLACE.pack(region.size, region.offset, mine.storage_offset())
-        places = [_PLACE.unpack(place) for place in self.share(message)]
-        if not all(size for size, _, _ in places):
-            return None
-        return [
-            self._arenas[rank].view(Region(size, offset), mine.dtype)[start : start + numel]
-            if rank != self.rank
-            else mine
-            for rank, (size, offset, start) in enumerate(places)
-        ]
+    def _parts(self, buffers: dict[int, Tensor], bounds: Bounds, owner: int) -> list[Tensor]:
+        return [self.part(buffers[rank], bounds, owner) for rank in (self.rank, *self._lines)]
 
-    def _round(self, message: bytes, files: list[int]) -> tuple[list[bytes], dict[int, list[int]]]:
-        messages, received, peer = [message] * self.size, {}, self.rank
+    def _neighbours(self, mine: Tensor, numel: int) -> dict[int, Tensor]:
+        """The buffer of each rank of this host, once all are ready to be read."""
+        region = self._arenas[self.rank].region_of(mine)
+        assert region is not None
+        message, buffers = _PLACE.pack(region.size, region.offset, mine.storage_offset()), {}
+        for rank, place in self._among_neighbours(message).items():
+            size, offset, start = _PLACE.unpack(place)
+            if rank != self.rank:
+                whole = self._arenas[rank].view(Region(size, offset), mine.dtype)
+                buffers[rank] = whole[start : start + numel]
+        return buffers | {self.rank: mine}
+
+    def _among_neighbours(self, message: bytes, tag: int = 0) -> dict[int, bytes]:
+        messages = self._round(bytes([tag]) + message, [])[0]
+        return {rank: messages[rank][1:] for rank in self._here}
+
+    def _round(
+        self, message: bytes, files: list[int]
+    ) -> tuple[dict[int, bytes], dict[int, list[int]]]:
+        messages, received, peer = {self.rank: message}, {}, self.rank
         try:
-            for peer in self.peers:
-                socket.send_fds(self._lines[peer], [message], files)
-            for peer in self.peers:
-                messages[peer], received[peer] = receive(self._lines[peer], message, self.timeout)
+            for peer, line in self._lines.items():  # noqa: B007 (the handler names the peer)
+                socket.send_fds(line, [message], files)
+            for peer, line in self._lines.items():
+                messages[peer], received[peer] = receive(line, message, self.timeout)
         except (TimeoutError, ConnectionError) as error:
             raise self.lost(peer, timed_out=isinstance(error, TimeoutError)) from None
         return messages, received
+
+
+def _relay(rank: int, host: list[int]) -> int:
+    """The rank of `host` that holds or sums `rank`'s part there."""
+    return rank if rank in host else host[rank % len(host)]

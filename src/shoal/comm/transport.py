@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from itertools import pairwise
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -121,6 +122,16 @@ class Paired(Transport):
             known += count
         table = rows.numpy()
         return [table[rank - self.rank].tobytes() for rank in range(self.size)]
+
+    def collect(self, message: bytes, tag: int, at: Sequence[int]) -> list[bytes]:
+        """Every rank's message, of any length, on the ranks `at`. Nothing on the others."""
+        lengths = map(int.from_bytes, Paired.share(self, len(message).to_bytes(8), tag))
+        rooms = [bytearray(length) if self.rank in at else bytearray() for length in lengths]
+        rooms[self.rank] = bytearray(message)
+        tensors = [torch.from_numpy(np.frombuffer(room, np.uint8)) for room in rooms]
+        sends = {peer: tensors[self.rank] for peer in at if peer != self.rank}
+        self._swap(sends, {peer: tensors[peer] for peer in self.peers}, tag)
+        return list(map(bytes, rooms)) if self.rank in at else []
 
     def gather(self, whole: Tensor, bounds: Bounds) -> None:
         self._swap(

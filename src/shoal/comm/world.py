@@ -2,12 +2,14 @@
 
 import atexit
 import os
-import socket
+import subprocess
+import zlib
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from shoal.comm import network
 from shoal.errors import ConfigError
 
 # The variables for rank, world size, local rank and local size, as each launcher names them.
@@ -22,6 +24,7 @@ _LAUNCHERS = (
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
 )
+_JOB_NAMES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 
 
 def _placement() -> tuple[int, int, int | None, bool]:
@@ -32,13 +35,6 @@ def _placement() -> tuple[int, int, int | None, bool]:
             one_host = os.environ[size] in ("1", os.environ.get(local_size))
             return int(os.environ[rank]), int(os.environ[size]), local, one_host
     return 0, 1, None, True
-
-
-def loopback_environment() -> dict[str, str]:
-    """Keeps Gloo and NCCL off the network, unless the user has named an interface."""
-    loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
-    names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-    return {name: os.environ.get(name, loopback) for name in names}
 
 
 def _accelerators() -> list[str]:
@@ -75,24 +71,48 @@ def join_world(device: torch.device, timeout: float) -> None:
     if dist.is_initialized():
         return
     rank, size, _, one_host = _placement()
-    if one_host:
-        os.environ.update(loopback_environment())
-    if size > 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-        raise ConfigError(
-            f"This is rank {rank} of {size}, but MASTER_ADDR and MASTER_PORT are not both set. "
-            "Set them to rank 0's host and a free port, or start the job with `shoal run`."
-        )
+    address = network.LOOPBACK if one_host else _first_host()
+    own = network.address_toward(address)
+    if one_host or not network.is_loopback(own):
+        os.environ.update(network.interface_environment(own))
+    store: dist.Store | None = None
+    if size == 1:
+        store = dist.HashStore()
+    elif not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        store = _own_store(address, rank, timedelta(seconds=timeout))
     backend = "gloo"
     if device.type != "cpu":
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
     dist.init_process_group(
         backend,
-        store=dist.HashStore() if size == 1 else None,
+        store=store,
         rank=rank,
         world_size=size,
         timeout=timedelta(seconds=timeout),
     )
     atexit.register(_leave_world)
+
+
+def _first_host() -> str:
+    if "MASTER_ADDR" not in os.environ and "SLURM_STEP_NODELIST" in os.environ:
+        command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
+        os.environ["MASTER_ADDR"] = subprocess.check_output(command, text=True).split()[0]
+    if "MASTER_ADDR" not in os.environ:
+        raise ConfigError(
+            "This job may span hosts, but MASTER_ADDR is not set. Set it to rank 0's host, as in "
+            "`mpirun -x MASTER_ADDR=...`, or start the job with `shoal run`."
+        )
+    return os.environ["MASTER_ADDR"]
+
+
+def _own_store(address: str, rank: int, timeout: timedelta) -> dist.Store:
+    """`srun` and `mpirun` give no port, so all ranks derive one from the job's name."""
+    job = [os.environ[name] for name in _JOB_NAMES if name in os.environ] or [str(os.getppid())]
+    port = int(os.environ.get("MASTER_PORT") or 20000 + zlib.crc32(repr(job).encode()) % 10000)
+    if rank or address != network.LOOPBACK:
+        return dist.TCPStore(address, port, is_master=rank == 0, timeout=timeout)
+    listener = network.listen(address, port).detach()
+    return dist.TCPStore(address, port, is_master=True, timeout=timeout, master_listen_fd=listener)
 
 
 def _leave_world() -> None:

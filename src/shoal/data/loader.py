@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, islice, pairwise
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from shoal.data.batches import is_empty, take_rows
 from shoal.data.position import Position
+from shoal.data.workers import Seeded, start_worker
 from shoal.errors import ConfigError
 from shoal.geometry import even_bounds
 
@@ -51,7 +53,8 @@ class _Indices:
     batch_size: int
     drop_last: bool
     share: Share
-    seed: int | None
+    seed: int
+    shuffled: bool
     epoch: int = 0
     start: int = 0
 
@@ -61,12 +64,16 @@ class _Indices:
 
     def __iter__(self) -> Iterator[list[int]]:
         order = np.arange(self.length)
-        if self.seed is not None:
+        if self.shuffled:
             # The legacy generator, because NumPy promises never to change its stream.
             np.random.RandomState([self.seed, self.epoch]).shuffle(order)
         # Fixed now rather than at the first `next`, so that passes can overlap.
         ends = accumulate(self.sizes(), initial=self.start)
-        return (self.share.of(order[start:stop].tolist()) for start, stop in pairwise(ends))
+        origin = self.seed, self.epoch, self.share.rank
+        return (
+            Seeded(self.share.of(order[start:stop].tolist()), (*origin, start))
+            for start, stop in pairwise(ends)
+        )
 
 
 class Loader(DataLoader[Any]):
@@ -105,10 +112,12 @@ class Loader(DataLoader[Any]):
             options |= {"batch_size": batch_size, "drop_last": drop_last}
             collate = _CollateStream(collate, share)
         else:
-            order_seed = None if shuffle is False else seed
-            self._indices = _Indices(len(dataset), batch_size, drop_last, share, order_seed)
+            self._indices = _Indices(
+                len(dataset), batch_size, drop_last, share, seed, shuffle is not False
+            )
             options["batch_sampler"] = self._indices
-        self._shuffled = self._indices is not None and self._indices.seed is not None
+        self._shuffled = self._indices is not None and self._indices.shuffled
+        options["worker_init_fn"] = partial(start_worker, options.get("worker_init_fn"))
         super().__init__(dataset, collate_fn=collate, generator=torch.Generator(), **options)
 
     def __len__(self) -> int:
@@ -122,7 +131,7 @@ class Loader(DataLoader[Any]):
         epochs = 1 if self.epochs is None else self.epochs
         if self.epochs is None:
             cursor.first_epoch = cursor.epoch
-        resumed = cursor.samples > 0
+        resumed = cursor.samples > 0 and not position.restored
         try:
             while cursor.epoch < cursor.first_epoch + epochs:
                 for size, batch in self._epoch(cursor.epoch, cursor.samples):
@@ -139,6 +148,11 @@ class Loader(DataLoader[Any]):
         finally:
             position.leave(cursor, forget=not self._shuffled)
 
+    @property
+    def epoch(self) -> int:
+        """The epochs that have been finished, which is where a resumed loop over epochs starts."""
+        return self.position.cursor.epoch
+
     def every_sample(self) -> Iterator[Any]:
         """One pass from the start, which leaves the position alone."""
         return (batch for _, batch in self._epoch(0, 0))
@@ -146,7 +160,7 @@ class Loader(DataLoader[Any]):
     def _epoch(self, epoch: int, start: int) -> Iterator[tuple[int, Any]]:
         # Seeds the workers, without a draw from the generator that dropout uses. A stream may
         # shuffle itself by that seed, and must be the same on every rank and when it is resumed.
-        place = [] if self._indices is None else [start, self._share.rank]
+        place = [] if self._indices is None else [self._share.rank]
         entropy = np.random.SeedSequence([self._seed, epoch, *place])
         self.generator.manual_seed(int(entropy.generate_state(1)[0]))
         if self._indices is None:

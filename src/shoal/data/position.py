@@ -4,8 +4,11 @@ A pass keeps its own cursor. The position moves to it when a step is taken or th
 look at a batch, by one rank or by all, costs training nothing.
 """
 
+import warnings
 import weakref
-from dataclasses import dataclass, replace
+from collections.abc import Sized
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 
 @dataclass
@@ -17,8 +20,11 @@ class Cursor:
 
 
 class Position:
-    def __init__(self) -> None:
+    def __init__(self, order: dict[str, Any] | None = None) -> None:
+        self.order = order or {}  # what tells this data set's order from others in a checkpoint
         self.cursor = Cursor()
+        self.trained = False
+        self.restored = False  # so a pass with nothing left to do is a finished job, not a new one
         self.shares: list[float] = []  # of batches not yet trained on; 1 is an even share
         self._latest: Cursor | None = None  # of the pass that gave the last batch
         self._training: Cursor | None = None  # of the open pass that steps are taken on
@@ -31,6 +37,11 @@ class Position:
             cursor.first_epoch, cursor.samples = cursor.epoch, 0
         return cursor
 
+    def restore(self, saved: dict[str, Any] | None) -> None:
+        self.cursor = Cursor(**saved["cursor"] | {"finished": False}) if saved else Cursor()
+        self.trained = self.restored = saved is not None
+        self._latest = self._training = None
+
     def gave(self, cursor: Cursor, samples: int, share: float) -> None:
         cursor.samples += samples
         self._latest, self._latest_is_open = cursor, True
@@ -38,13 +49,13 @@ class Position:
 
     def stepped(self) -> None:
         if self._latest is not None:
-            self.cursor = replace(self._latest)
+            self.cursor, self.trained, self.restored = replace(self._latest), True, False
             self._training = self._latest if self._latest_is_open else None
         self._latest, self.shares = None, []
 
     def finish(self, cursor: Cursor) -> None:
         if self._training is None or self._training is cursor:
-            self.cursor = replace(cursor, finished=True)
+            self.cursor, self.restored = replace(cursor, finished=True), False
         self.leave(cursor, forget=True)
 
     def leave(self, cursor: Cursor, forget: bool) -> None:
@@ -62,20 +73,53 @@ class Positions:
         self._positions: dict[tuple[int, bool, int], Position] = {}
         self._kept: dict[int, object] = {}
         self._share = 1.0
+        self._last_trained: list[Position] = []  # saved even if their data sets have gone
+        self._unclaimed: list[dict[str, Any]] = []  # from a checkpoint, for loaders yet to be made
 
     def of(self, dataset: object, shuffled: bool, seed: int) -> Position:
         key = (id(dataset), shuffled, seed)
         if key not in self._positions:
             # An id must never pass to another data set, which it might on some ranks only.
             if type(dataset).__weakrefoffset__:
-                weakref.finalize(dataset, self._positions.pop, key)
+                weakref.finalize(dataset, self._positions.pop, key, None)
             else:
                 self._kept[id(dataset)] = dataset
-        return self._positions.setdefault(key, Position())
+            length = len(dataset) if isinstance(dataset, Sized) else None
+            self._positions[key] = Position({"length": length, "shuffled": shuffled, "seed": seed})
+            self._claim(self._positions[key])
+        return self._positions[key]
+
+    def state(self) -> list[dict[str, Any]]:
+        positions = dict.fromkeys([*self._positions.values(), *self._last_trained])
+        trained = [each for each in positions if each.trained]
+        return [{"order": p.order, "cursor": asdict(p.cursor)} for p in trained] + self._unclaimed
+
+    def resume(self, state: list[dict[str, Any]]) -> None:
+        self._unclaimed, self._last_trained = list(state), []
+        for position in self._positions.values():
+            self._claim(position)
+
+    def clear(self) -> None:
+        self._kept.clear()
+        self._positions.clear()
+
+    def _claim(self, position: Position) -> None:
+        saved = next((each for each in self._unclaimed if each["order"] == position.order), None)
+        position.restore(saved)
+        if saved:
+            self._unclaimed.remove(saved)
 
     def stepped(self) -> None:
-        for position in list(self._positions.values()):
+        moved = [each for each in self._positions.values() if each._latest is not None]
+        if self._unclaimed and moved and not any(each.trained for each in self._positions.values()):
+            warnings.warn(
+                f"The checkpoint was trained on data with {self._unclaimed[0]['order']}, and this "
+                f"loader has {moved[0].order}, so it starts from its first epoch.",
+                stacklevel=2,
+            )
+        for position in moved:
             position.stepped()
+        self._last_trained = moved or self._last_trained
         self._share = 1.0
 
     def take_share(self) -> float:

@@ -1,6 +1,8 @@
 """The demo's training run, and what it shows."""
 
 import time
+from itertools import islice
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -19,11 +21,11 @@ _ROWS = 16  # of a global batch
 _PROMPT = b'The "for" statement '
 
 
-def run_demo(ranks: int | None, steps: int) -> None:
-    launch(_train, ranks or count_devices() or 2, steps)
+def run_demo(ranks: int | None, steps: int, checkpoints: Path) -> None:
+    launch(_train, ranks or count_devices() or 2, steps, checkpoints)
 
 
-def _train(steps: int) -> None:
+def _train(steps: int, checkpoints: Path) -> None:
     text = " ".join(" ".join(topics[name] for name in sorted(topics)).split()).encode()
     windows = torch.tensor(list(text)).unfold(0, _CONTEXT + 1, 1)
     torch.manual_seed(0)
@@ -39,6 +41,9 @@ def _train(steps: int) -> None:
         f"A GPT of {sum(each.numel() for each in model.parameters()):,} parameters, sharded over "
         f"{engine.data_size} {engine.device.type.upper()} ranks, on {len(text):,} bytes of text"
     )
+    engine.load(checkpoints, missing_ok=True)
+    if first := engine.steps:
+        console.print(f"Resumed at step {first}. Delete {checkpoints} to start over.")
     columns = (
         BarColumn(),
         MofNCompleteColumn(),
@@ -46,13 +51,13 @@ def _train(steps: int) -> None:
         TimeElapsedColumn(),
     )
     with Progress(*columns, console=console, refresh_per_second=4) as progress:
-        task, start = progress.add_task("", total=steps), time.perf_counter()
-        for batch in engine.loader(windows, _ROWS, epochs=steps):
+        task, start = progress.add_task("", total=steps, completed=first), time.perf_counter()
+        for batch in islice(engine.loader(windows, _ROWS, epochs=steps), max(steps - first, 0)):
             loss = engine.train_step(batch, causal_lm).loss
-            rate = engine.steps * _ROWS * _CONTEXT / (time.perf_counter() - start)
+            rate = (engine.steps - first) * _ROWS * _CONTEXT / (time.perf_counter() - start)
             progress.update(task, advance=1, description=f"loss {loss:.3f}  {rate:,.0f} tokens/s")
-            if engine.steps == steps:
-                break
+            if engine.steps % 100 == 0 or engine.steps == steps:
+                engine.save(checkpoints, keep=2)
 
     memory = engine.memory()
     console.print(

@@ -7,26 +7,37 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import cloudpickle
 
-from shoal.comm.world import count_devices, loopback_environment
+from shoal.comm.network import interface_environment
+from shoal.comm.world import count_devices
 from shoal.errors import ConfigError, JobError
 from shoal.launcher.agent import run_ranks
+from shoal.launcher.hosts import Hosts, Rendezvous
 
 T = TypeVar("T")
 MOST_RANKS = 256
+_TERMINATED = 128 + signal.SIGTERM
 
 
-def run_script(script: str, arguments: Sequence[str], ranks: int | None) -> None:
+def run_script(
+    script: str, arguments: Sequence[str], ranks: int | None, hosts: Hosts, max_restarts: int
+) -> None:
     """Run a Python file on each rank, as `python script arguments` would."""
     if not os.path.exists(script):
         raise ConfigError(f"There is no script at {script!r}.")
     with _job_folder() as folder:
-        _run(folder, ranks or count_devices() or 1, {"argv": [script, *arguments]})
+        _run(
+            folder,
+            ranks or count_devices() or 1,
+            {"argv": [script, *arguments]},
+            hosts,
+            max_restarts,
+        )
 
 
 def launch(function: Callable[..., T], ranks: int, *args: Any, **kwargs: Any) -> list[T]:
@@ -39,7 +50,7 @@ def launch(function: Callable[..., T], ranks: int, *args: Any, **kwargs: Any) ->
             (folder / "call").write_bytes(cloudpickle.dumps((function, args, kwargs)))
         except (TypeError, pickle.PicklingError) as error:
             raise ConfigError(f"Cannot send the function to new processes: {error}") from error
-        _run(folder, ranks, {"argv": sys.argv, "path": sys.path})
+        _run(folder, ranks, {"argv": sys.argv, "path": sys.path}, Hosts())
         return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(ranks)]
 
 
@@ -49,33 +60,31 @@ def _job_folder() -> Iterator[Path]:
         yield Path(name)
 
 
-def _run(folder: Path, ranks: int, job: dict[str, Any]) -> None:
+def _run(
+    folder: Path, ranks: int, job: dict[str, Any], hosts: Hosts, max_restarts: int = 0
+) -> None:
     if not isinstance(ranks, int) or not 1 <= ranks <= MOST_RANKS:
         raise ConfigError(f"A host runs from 1 to {MOST_RANKS} ranks, not {ranks!r}.")
-    job |= {"environment": loopback_environment(), "launcher": os.getpid()}
-    (folder / "job.json").write_text(json.dumps(job))
-    if exit_codes := run_ranks(folder, ranks):
-        raise _first_failure(folder, exit_codes)
-
-
-def _first_failure(folder: Path, exit_codes: dict[int, int]) -> JobError:
-    """The cause, rather than the errors that it set off on the other ranks."""
-    reports = sorted(
-        (json.loads(path.read_text()) for path in folder.glob("failure-*.json")),
-        key=lambda report: (report["secondary"], report["time"]),
-    )
-    reported = {report["rank"] for report in reports}
-    # The agent ends the survivors with SIGTERM, so any other silent death came first.
-    silent = sorted(
-        exit_codes.keys() - reported, key=lambda rank: exit_codes[rank] == -signal.SIGTERM
-    )
-    killed = silent and exit_codes[silent[0]] != -signal.SIGTERM
-    if reports and not (killed and reports[0]["secondary"]):
-        first = reports[0]
-        return JobError(f"Rank {first['rank']} failed:\n{first['text']}", first["exit_code"])
-    rank = silent[0]
-    if exit_codes[rank] > 0:
-        return JobError(f"Rank {rank} exited with code {exit_codes[rank]}.", exit_codes[rank])
-    name = signal.Signals(-exit_codes[rank]).name
-    hint = " The usual cause is that the host ran out of memory." if name == "SIGKILL" else ""
-    return JobError(f"Rank {rank} was killed by {name}.{hint}", 128 - exit_codes[rank])
+    with closing(Rendezvous(hosts)) as rendezvous:
+        for restart in range(max_restarts + 1):
+            for report in (*folder.glob("failure-*"), *folder.glob("verdict-*")):
+                report.unlink()
+            round_ = rendezvous.next_round()
+            environment = interface_environment(round_.own_address)
+            environment["TORCHELASTIC_RESTART_COUNT"] = str(restart)
+            job |= {"environment": environment, "launcher": os.getpid()}
+            (folder / "job.json").write_text(json.dumps(job))
+            try:
+                failure = run_ranks(folder, ranks, round_)
+            except JobError as stopped:
+                round_.end(stopped)
+                raise
+            round_.end(failure)
+            if failure is None:
+                return
+            # Ranks that saved and left on SIGTERM were told to stop, unless their host is gone.
+            if restart == max_restarts or (failure.exit_code == _TERMINATED and round_.count == 1):
+                raise failure
+            print(
+                f"shoal: {failure}\nshoal: restart {restart + 1} of {max_restarts}", file=sys.stderr
+            )

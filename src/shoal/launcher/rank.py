@@ -89,7 +89,7 @@ def main(folder: Path) -> int:
     rank = int(os.environ["RANK"])
     _die_with(job["launcher"])
     _take_cores(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
-    os.environ.update(job["environment"])
+    os.environ.update(job["environment"], SHOAL_VERDICT_FILE=str(folder / f"verdict-{rank}"))
     try:
         _run(folder, job, rank)
     except KeyboardInterrupt:

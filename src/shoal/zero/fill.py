@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from shoal.comm.mesh import Mesh
 from shoal.comm.roll import agreed
 from shoal.errors import ConfigError, listing
+from shoal.structure import is_transformers, named_persistent_buffers, plain_name
 from shoal.zero.parameter import user_attributes
 from shoal.zero.unit import Slot
 from shoal.zero.weights import Weights
@@ -59,12 +60,15 @@ class Filler:
                 module._buffers[name] = buffer if buffer is None else moved[id(buffer)][1]
 
     @torch.no_grad()
-    def initialise(self, init: Initialiser | None) -> None:
-        """Each write to a held parameter is an edit, so only one is ever whole at a time."""
+    def initialise(self, init: Initialiser | None) -> dict[str, str]:
+        """Each write to a held parameter is an edit, so only one is ever whole at a time.
+
+        Returns the tensors that still wait for a checkpoint's values, each with the cause.
+        """
         versions = {slot: slot.version for slot in self._empty}
         fresh = {name: self._model.get_buffer(name) for name in self._empty_buffers}
         fresh_versions = {name: buffer._version for name, buffer in fresh.items()}
-        replayed = init is None and not any(map(_is_transformers, self._model.modules()))
+        replayed = init is None and not any(map(is_transformers, self._model.modules()))
         if init is not None:
             init(self._model)
         elif self._empty or self._empty_buffers:
@@ -75,21 +79,16 @@ class Filler:
             untouched = now is buffer and now._version == fresh_versions[name]
             if now.isnan().any() if now.is_floating_point() else untouched and now.numel():
                 unset.append(name)
-        self._refuse(unset, "No initialiser sets")
-        if replayed:
-            lost = [s for s, writes in self._empty.items() if writes > s.version - versions[s]]
-            self._refuse([s.record.name for s in lost], "Only the model's constructor initialises")
+        lost = [s for s, writes in self._empty.items() if writes > s.version - versions[s]]
+        causes = {
+            s.record.name: "Only the model's constructor initialises" for s in lost if replayed
+        }
+        causes |= dict.fromkeys(unset, "No initialiser sets")
+        causes = {k: v for each in self._mesh.roll.share_json(causes) for k, v in each.items()}
+        loadable = dict(named_persistent_buffers(self._model))
+        refuse_unset({k: v for k, v in causes.items() if k in fresh and k not in loadable})
         share_buffers(self._model.buffers(), self._mesh)
-
-    def _refuse(self, names: list[str], cause: str) -> None:
-        everyones = self._mesh.roll.share_json(names)
-        if names := list(dict.fromkeys(name for each in everyones for name in each)):
-            raise agreed(
-                ConfigError(
-                    f"{cause} {listing(names)}, and the meta device kept no values. Pass "
-                    "Engine(..., init=function), or set them in a reset_parameters() method."
-                )
-            )
+        return {plain_name(name): cause for name, cause in causes.items()}
 
     def _run_own_initialisers(self) -> None:
         pending = {id(slot.record.parameter) for slot in self._empty}
@@ -102,7 +101,7 @@ class Filler:
         if module in seen:
             return
         seen.add(module)
-        if _is_transformers(module):
+        if is_transformers(module):
             for each in (*module.modules(), *module.parameters(), *module.buffers()):
                 vars(each).pop("_is_hf_initialized", None)
             module.initialize_weights()  # type: ignore[operator]
@@ -143,6 +142,18 @@ class Filler:
                 table[name] = tensor  # type: ignore[assignment]
 
 
+def refuse_unset(causes: dict[str, str]) -> None:
+    if causes:
+        cause = next(iter(causes.values()))
+        raise agreed(
+            ConfigError(
+                f"{cause} {listing(name for name in causes if causes[name] == cause)}, and the "
+                "meta device kept no values. Pass Engine(..., init=function), set them in a "
+                "reset_parameters() method, or, if a state dict holds them, call engine.load()."
+            )
+        )
+
+
 def replace_data(parameter: nn.Parameter, data: Tensor) -> None:
     """`parameter.data = data`, which torch refuses to and from the meta device."""
     if parameter.is_meta == data.is_meta:
@@ -175,10 +186,6 @@ def share_buffers(buffers: Iterable[Tensor], mesh: Mesh, source: int = 0) -> Non
             # Most never differ, and an expanded one cannot be written.
             if not torch.equal(buffer, values.view(buffer.shape)):
                 buffer.data.copy_(values.view(buffer.shape))
-
-
-def _is_transformers(module: nn.Module) -> bool:
-    return hasattr(type(module), "initialize_weights") and hasattr(type(module), "_init_weights")
 
 
 def _reset_adapters(layer: nn.Module) -> None:

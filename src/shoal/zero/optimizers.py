@@ -1,7 +1,7 @@
 """Binds the user's own optimizer objects to this rank's masters."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,7 @@ _ELEMENTWISE = {
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adadelta, optim.Adagrad, optim.Adamax),
     *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.ASGD),
 }
+_RAW_DATA: Any = Tensor.data
 _OPTIONS = {"parameters", "lr", "weight_decay", "momentum", "betas", "eps", "rho", "alpha"}
 _STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _HOOK_TABLES = (
@@ -149,7 +150,7 @@ class Optimizers:
         try:
             for piece in self.pieces.values():
                 piece.__class__ = nn.Parameter  # optimizers take their fast paths for this class
-            self._widen_masters({slot.unit for slot in used})
+            self.widen_masters({slot.unit for slot in used})
             for slot in mine:
                 assert slot.unit.gradient is not None
                 self.pieces[slot].grad = self._view(slot, slot.unit.gradient)
@@ -251,14 +252,14 @@ class Optimizers:
             else:
                 yield key, value.to(unit.master.device)
 
-    def _widen_masters(self, units: set[Unit]) -> None:
+    def widen_masters(self, units: Iterable[Unit]) -> None:
         """A unit that was frozen in 16 bits gets fp32 masters when it first trains."""
         for unit in units:
             if unit.master.dtype != unit.wide_dtype:
                 unit.master = unit.master.to(unit.wide_dtype)
                 for slot in unit.slots:
                     if slot in self.pieces:
-                        self.pieces[slot].data = self._view(slot, unit.master)
+                        _RAW_DATA.__set__(self.pieces[slot], self._view(slot, unit.master))
 
     def _refuse_stray_step(self, *_: Any) -> None:
         raise ShoalError("An engine has taken this optimizer; call engine.step() instead.")
@@ -266,7 +267,7 @@ class Optimizers:
     def _refuse_partial_state(self, *_: Any) -> None:
         raise ShoalError(
             "An engine has taken this optimizer, so its state is laid out for this rank alone. "
-            "Load a state_dict before building the engine."
+            "Use engine.save() and engine.load(), or load a state_dict before building the engine."
         )
 
 

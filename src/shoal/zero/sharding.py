@@ -1,6 +1,6 @@
 """Takes a model and its optimizers into custody, and gives them back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -15,12 +15,12 @@ from shoal.precision import LossScale
 from shoal.structure import Record
 from shoal.zero import whole
 from shoal.zero.accumulation import Accumulation
-from shoal.zero.fill import Filler, Initialiser, swapping
+from shoal.zero.fill import Filler, Initialiser, refuse_unset, swapping
 from shoal.zero.optimizers import Optimizers, check_holds_no_parameters, is_elementwise
 from shoal.zero.parameter import Custody, hold
 from shoal.zero.probe import check_separable
 from shoal.zero.saved import saving_places
-from shoal.zero.unit import Slot, make_units
+from shoal.zero.unit import Slot, make_units, note_changed
 from shoal.zero.weights import Weights, in_backward
 
 
@@ -61,7 +61,7 @@ class Sharding:
         for slot in weights.slots:
             hold(slot, self.custody)
         try:
-            filler.initialise(init)
+            self.unset = filler.initialise(init)
         except Exception as error:
             self._let_go(keep_values=getattr(error, "known_to_all_ranks", False) or mesh.size == 1)
             raise
@@ -78,14 +78,26 @@ class Sharding:
 
     def publish(self) -> None:
         """Bring the weights up to date with an optimizer's own edits."""
+        for slot in self.optimizers.pieces:
+            slot.changes += 1
         self.custody.weights.publish(self.custody.weights.units)
         self.optimizers.note_published()
+
+    def loaded(self, slots: list[Slot], names: Iterable[str]) -> None:
+        """These parameters' masters have new values. `names` has the buffers that do, too."""
+        self._abandon_step()
+        self.custody.weights.publish(dict.fromkeys(slot.unit for slot in slots))
+        self.optimizers.note_published()
+        note_changed(slots)
+        for name in names:
+            self.unset.pop(name, None)
 
     def _abandon_step(self) -> None:
         self.custody.accumulation.clear()
         self.custody.weights.release_all()
 
     def _before_forward(self) -> None:
+        refuse_unset(self.unset)
         if self.optimizers.edited and not self.custody.weights.lent:
             self.custody.roll.ask("publish", order=-1)
 

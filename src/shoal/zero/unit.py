@@ -1,5 +1,6 @@
 """Units: parameters that share flat buffers and are exchanged together."""
 
+import math
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 
-from shoal.geometry import Bounds, sliced_layout, whole_layout, within
+from shoal.geometry import Bounds, boxes, sliced_layout, whole_layout, within
 from shoal.structure import Record
 
 
@@ -21,6 +22,7 @@ class Slot:
     index: int  # among all the slots of the model
     offset: int
     version: int = 0  # the parameter's version counter after the last change that Shoal knows of
+    changes: int = 0  # how often its values have changed
 
     def __post_init__(self) -> None:
         self.bounds = within(self.unit.bounds, self.offset, self.record.numel)
@@ -34,6 +36,17 @@ class Slot:
         """This rank's elements of the parameter, in a buffer that spans this rank's shard."""
         start = max(self.offset - self.unit.own.start, 0)
         return buffer[start : start + self.own.stop - self.own.start]
+
+    def boxes(self, mine: Tensor) -> list[tuple[list[int], Tensor]]:
+        """This rank's flat elements as boxes of the parameter: each one's corner, and a view."""
+        shape, stride = self.record.shape, self.record.stride
+        order = sorted(range(len(shape)), key=lambda axis: -stride[axis])
+        back = [order.index(axis) for axis in range(len(shape))]
+        found, used = [], 0
+        for corner, sides in boxes([shape[axis] for axis in order], self.own.start, self.own.stop):
+            view = mine[used : (used := used + math.prod(sides))].view(sides).permute(back)
+            found.append(([corner[place] for place in back], view))
+        return found
 
     def point_at(self, data: Tensor) -> None:
         """The parameter stays the same object, with the same version counter."""
@@ -73,6 +86,15 @@ class Unit:
         if not self.master_dtype.is_floating_point:
             return self.master_dtype
         return torch.promote_types(self.master_dtype, torch.float32)
+
+
+def note_changed(slots: list[Slot]) -> None:
+    """Autograd then refuses a graph from before the change, as it does in plain torch."""
+    with DisableTorchFunctionSubclass():
+        torch.autograd.graph.increment_version([slot.record.parameter for slot in slots])
+        for slot in slots:
+            slot.version = slot.record.parameter._version
+            slot.changes += 1
 
 
 def make_units(

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from shoal.config import Config
 from shoal.errors import MismatchError, NonFiniteError, ShoalError, by_rank, listing
 from shoal.zero.optimizers import Optimizers
 from shoal.zero.parameter import Custody
-from shoal.zero.unit import Slot
+from shoal.zero.unit import Slot, note_changed
 
 _NORM_PIECE = 1 << 18  # the CPU kernel sums in fp32, and drifts over longer runs
 
@@ -45,13 +46,26 @@ class Updater:
         self._model, self._optimizers, self._schedulers = model, optimizers, schedulers
         self._weights, self._accumulation = custody.weights, custody.accumulation
         self._mesh, self._config = mesh, config
-        self._statistics = _Statistics(model)
+        self.statistics = _Statistics(model)
 
-    def step(self, by_hand: bool) -> StepResult:
-        self._optimizers.bind_new_parameters()
-        self._check_parameters()
-        if not self._mesh.roll.meet("step", self._accumulation.calls > 0) and by_hand:
-            raise agreed(ShoalError("engine.step() needs an engine.backward(loss) before it."))
+    def progress(self) -> dict[str, Any]:
+        scale = self._accumulation.scale
+        return {
+            "steps": self.steps,
+            "skipped_in_a_row": self.skipped_in_a_row,
+            "weight_unit": self._accumulation.weight_unit,
+            "loss_scale": scale and {"value": scale.value, "good_steps": scale.good_steps},
+        }
+
+    def resume(self, progress: dict[str, Any]) -> None:
+        self.steps, self.skipped_in_a_row = progress["steps"], progress["skipped_in_a_row"]
+        self._accumulation.weight_unit = progress["weight_unit"]
+        scale, saved = self._accumulation.scale, progress["loss_scale"]
+        if scale and saved and self._config.loss_scale is None:
+            scale.value, scale.good_steps = saved["value"], saved["good_steps"]
+
+    def step(self) -> StepResult:
+        """All ranks must have agreed to this."""
         self._optimizers.run_hooks(after=False)
         rate = self._check_ranks_agree()
         totals = self._accumulation.finish()
@@ -63,7 +77,7 @@ class Updater:
         overflowed = not math.isfinite(norm)
         skipped = overflowed or not totals.weight
         if skipped:
-            self._statistics.repair()
+            self.statistics.repair()
             self._count_skip(totals.used, overflowed)
         else:
             self._update(totals.used, divisor * self._clipping(norm))
@@ -86,14 +100,10 @@ class Updater:
         self._optimizers.step(used, divisor, seed=self.steps)
         self._weights.publish(dict.fromkeys(slot.unit for slot in used))
         self._optimizers.note_published()
-        with DisableTorchFunctionSubclass():
-            # Autograd then refuses a graph from before this step, as it does in plain torch.
-            torch.autograd.graph.increment_version([slot.record.parameter for slot in used])
-            for slot in used:
-                slot.version = slot.record.parameter._version
+        note_changed(used)
         for scheduler in self._schedulers:
             scheduler.step()
-        self._statistics.remember()
+        self.statistics.remember()
         self.skipped_in_a_row = 0
 
     def _sum_over_ranks(self, used: list[Slot]) -> list[float]:
@@ -123,7 +133,9 @@ class Updater:
             NonFiniteError(f"{self.skipped_in_a_row} steps in a row were skipped. {cause}")
         )
 
-    def _check_parameters(self) -> None:
+    def check_model(self) -> None:
+        """Take in new optimizer groups, and refuse changes that no master has followed."""
+        self._optimizers.bind_new_parameters()
         slots = {id(slot.record.parameter): slot for slot in self._weights.slots}
         with DisableTorchFunctionSubclass():
             for name, parameter in self._model.named_parameters():

@@ -110,6 +110,7 @@ class Weights:
         """Like `write`, for values that every rank has. Call `changed` afterwards."""
         self.release_all()
         unit = slot.unit
+        slot.changes += 1
         # Through `.data`, since a master's version counter tells of edits by its optimizer.
         slot.of_shard(unit.master.data).copy_(values[slot.own])
         if unit.weights is not None:
@@ -129,8 +130,7 @@ class Weights:
     def changed(self) -> None:
         self.generation += 1
         self.release_all()
-        if self._one_copy:
-            self._mesh.roll.share(b"\0")  # nobody reads the shared copy until all have written
+        self._mesh.roll.share(b"\0")  # nobody reads a shared copy until all have written
 
     def close(self) -> None:
         for unit in self.units:

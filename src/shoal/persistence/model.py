@@ -1,0 +1,182 @@
+"""The model's part of a checkpoint: its masters and buffers, under its own names."""
+
+from collections.abc import Container, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal.checkpoint import folder, huggingface
+from shoal.checkpoint.files import Form
+from shoal.checkpoint.reader import Checkpoint, Copy
+from shoal.checkpoint.snapshot import Snapshot
+from shoal.checkpoint.weights_file import WeightsFile
+from shoal.comm.mesh import Mesh
+from shoal.errors import CheckpointError, listing
+from shoal.structure import named_persistent_buffers, plain_name
+from shoal.zero.sharding import Sharding
+from shoal.zero.unit import Slot
+
+
+class ModelState:
+    def __init__(self, model: nn.Module, sharding: Sharding, mesh: Mesh) -> None:
+        self._model, self._sharding, self._mesh = model, sharding, mesh
+        self.slots = {plain_name(slot.record.name): slot for slot in sharding.custody.weights.slots}
+        # Where each frozen weight already lies on disk, and its count of changes at that time.
+        self._on_disk: dict[str, tuple[Path, int, dict[str, Any]]] = {}
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {plain_name(name): each for name, each in named_persistent_buffers(self._model)}
+
+    def describe(self) -> dict[str, Any]:
+        """The manifest's "model": each tensor's other names, and what an exported folder needs."""
+        parameters = {n: [*map(plain_name, s.record.names[1:])] for n, s in self.slots.items()}
+        first_names: dict[int, str] = {}
+        buffers: dict[str, list[str]] = {}
+        for name, buffer in self.buffers().items():
+            first = first_names.setdefault(id(buffer), name)
+            buffers.setdefault(first, []).extend([name] * (name != first))
+        names = {a: name for name, rest in (parameters | buffers).items() for a in (name, *rest)}
+        plan = huggingface.folder_plan(self._model, names)
+        return {"parameters": parameters, "buffers": buffers, "folder": plan}
+
+    def form(self, name: str) -> Form:
+        if name in self.slots:
+            return self.slots[name].unit.master.dtype, self.slots[name].record.shape
+        return self.buffers()[name].dtype, self.buffers()[name].shape
+
+    def writes(self, slot: Slot) -> bool:
+        """Replicas hold the same values, so they take turns."""
+        return slot.index % self._mesh.replicas.size == self._mesh.replicas.rank
+
+    def already_saved(self, root: Path) -> dict[str, Any]:
+        """The manifest's entries for the frozen weights that this folder has, unchanged."""
+        unchanged = {
+            name: entry
+            for name, (where, changes, entry) in self._on_disk.items()
+            if where == root and changes == self.slots[name].changes
+        }
+        files = {name: folder.files_of({"tensors": {name: e}}) for name, e in unchanged.items()}
+        present = {file for file in set().union(*files.values()) if (root / file).is_file()}
+        return {name: entry for name, entry in unchanged.items() if files[name] <= present}
+
+    def changes(self, names: Iterable[str]) -> dict[str, int]:
+        return {name: self.slots[name].changes for name in names if name in self.slots}
+
+    def note_saved(self, root: Path, manifest: folder.Manifest, changes: dict[str, int]) -> None:
+        entries = {name: manifest["tensors"].get(f"model/{name}") for name in changes}
+        self._on_disk = {
+            name: (root, changes[name], entry)
+            for name, entry in entries.items()
+            if entry and entry["pieces"] and "/" in entry["pieces"][0]["file"]
+        }
+
+    def save(self, snapshot: Snapshot, saved: Container[str]) -> None:
+        trained = self._sharding.optimizers.pieces
+        for name, slot in self.slots.items():
+            if name not in saved and self.writes(slot):
+                frozen = not (slot.record.parameter.requires_grad and slot in trained)
+                boxes = slot.boxes(slot.of_shard(slot.unit.master))
+                snapshot.add(f"model/{name}", self.form(name), boxes, frozen)
+        if self._mesh.rank == 0:
+            model, buffers = self.describe(), self.buffers()
+            for name in model["buffers"]:
+                snapshot.add_whole(f"model/{name}", buffers[name])
+            extras = {
+                name: each.get_extra_state() for name, each in self._with_extra_state().items()
+            }
+            snapshot.fragment["model"] = model | {
+                "extra_state": snapshot.encode(extras, "extra_state")
+            }
+
+    def copies_from_checkpoint(
+        self, checkpoint: Checkpoint, strict: bool
+    ) -> tuple[list[str], list[Copy]]:
+        """The names that the checkpoint fills, and the verified copies that do it."""
+        model = checkpoint.manifest["model"]
+        tensors = model["parameters"] | model["buffers"]
+        saved_as = {a: f"model/{name}" for name, rest in tensors.items() for a in (name, *rest)}
+        shapes = {alias: checkpoint.form(name)[1] for alias, name in saved_as.items()}
+        found = self._match(shapes, checkpoint.directory, strict)
+        for slot in self.slots.values():
+            if len({saved_as.get(plain_name(name)) for name in slot.record.names} - {None}) > 1:
+                raise CheckpointError(f"{listing(slot.record.names)} are tied here, but were not.")
+        self._sharding.optimizers.widen_masters(
+            slot.unit
+            for name, slot in self.slots.items()
+            if name in found and checkpoint.form(saved_as[found[name]])[0] != self.form(name)[0]
+        )
+        boxes = self._boxes()
+        return list(found), [
+            copy
+            for name, alias in found.items()
+            for start, box in boxes[name]
+            for copy in checkpoint.copies(saved_as[alias], start, box)
+        ]
+
+    def copies_from_files(
+        self, paths: list[Path], strict: bool
+    ) -> tuple[list[str], Iterable[Copy]]:
+        stored = WeightsFile(
+            paths, self._model, [a for each in self._aliases().values() for a in each]
+        )
+        found, boxes = (
+            self._match(stored.shapes, paths[0], strict, stored.not_needed),
+            self._boxes(),
+        )
+        shapes = self._shapes()
+        copies = (stored.copies(alias, shapes[name], boxes[name]) for name, alias in found.items())
+        return list(found), (copy for each in copies for copy in each)
+
+    @torch.no_grad()
+    def fill(self, names: list[str], copies: Iterable[Copy]) -> None:
+        self._sharding.custody.weights.release_all()
+        for destination, values in copies:
+            destination.copy_(values)
+        self._sharding.loaded([self.slots[name] for name in names if name in self.slots], names)
+
+    def set_extra_state(self, extras: dict[str, Any]) -> None:
+        for name, module in self._with_extra_state().items():
+            if name in extras:
+                module.set_extra_state(extras[name])
+
+    def _with_extra_state(self) -> dict[str, nn.Module]:
+        return {
+            plain_name(f"{name}."): module
+            for name, module in self._model.named_modules()
+            if type(module).get_extra_state is not nn.Module.get_extra_state
+        }
+
+    def _aliases(self) -> dict[str, list[str]]:
+        of_slots = {n: [*map(plain_name, slot.record.names)] for n, slot in self.slots.items()}
+        return of_slots | {name: [name] for name in self.buffers()}
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        of_slots = {name: tuple(slot.record.shape) for name, slot in self.slots.items()}
+        return of_slots | {name: tuple(each.shape) for name, each in self.buffers().items()}
+
+    def _boxes(self) -> dict[str, list[tuple[Any, Tensor]]]:
+        of_slots = {n: s.boxes(s.of_shard(s.unit.master)) for n, s in self.slots.items()}
+        return of_slots | {name: [([0] * b.dim(), b)] for name, b in self.buffers().items()}
+
+    def _match(
+        self, stored: Mapping[str, Any], where: Path, strict: bool, not_needed: Container[str] = ()
+    ) -> dict[str, str]:
+        """For each of the model's tensors, the name that it has among the stored shapes."""
+        aliases, shapes = self._aliases(), self._shapes()
+        found = {name: a for name, each in aliases.items() for a in reversed(each) if a in stored}
+        problems = {
+            "of another shape": [
+                f"{name} ({stored[alias]} there, {shapes[name]} here)"
+                for name, alias in found.items()
+                if stored[alias] not in (None, shapes[name])
+            ]
+        }
+        if strict or not found:
+            known = {alias for each in aliases.values() for alias in each}
+            problems["missing"] = [n for n in aliases if n not in found and n not in not_needed]
+            problems["not in the model"] = [name for name in stored if name not in known]
+        if told := [f"{kind}: {listing(names)}" for kind, names in problems.items() if names]:
+            raise CheckpointError(f"{where} does not fit the model. Tensors {'; '.join(told)}.")
+        return found

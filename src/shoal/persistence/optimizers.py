@@ -1,0 +1,138 @@
+"""The optimizers' part of a checkpoint: their groups, and their state by parameter name."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shoal.checkpoint.reader import Checkpoint, Copy
+from shoal.checkpoint.snapshot import Snapshot
+from shoal.errors import CheckpointError, listing
+from shoal.structure import plain_name
+from shoal.zero.optimizers import Optimizers, is_elementwise
+from shoal.zero.unit import Slot
+
+# How this process runs an optimizer, rather than where the run stands.
+_LOCAL_OPTIONS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
+_REMEDY = "To load the weights alone, pass weights_only=True."
+
+
+def _holders(optimizers: Optimizers) -> list[tuple[Optimizer, bool]]:
+    """Each optimizer and any that it wraps, with whether it steps on slices."""
+    found = [(optimizer, is_elementwise(optimizer)) for optimizer in optimizers.all]
+    for optimizer, _ in found:
+        inner = (each for each in vars(optimizer).values() if isinstance(each, Optimizer))
+        found += [(each, False) for each in inner if (each, False) not in found]
+    return found
+
+
+def _names(group: dict[str, Any]) -> list[str]:
+    return sorted(plain_name(piece._slot.record.name) for piece in group["params"])
+
+
+def save_optimizers(
+    optimizers: Optimizers, snapshot: Snapshot, writes: Callable[[Slot], bool], with_groups: bool
+) -> list[dict[str, Any]]:
+    saved = []
+    for index, (optimizer, sliced) in enumerate(_holders(optimizers)):
+        state, groups, path = {}, [], f"optimizer/{index}"
+        for slot, piece in optimizers.pieces.items():
+            if writes(slot) and slot.own.stop > slot.own.start and optimizer.state.get(piece):
+                name = plain_name(slot.record.name)
+                store = partial(_add_slice, snapshot, slot) if sliced else None
+                state[name] = snapshot.encode(optimizer.state[piece], f"{path}/{name}", store)
+        for number, group in enumerate(optimizer.param_groups if with_groups else ()):
+            options = {}
+            for key in group.keys() - _LOCAL_OPTIONS:
+                with suppress(CheckpointError):  # a function, say: the script sets it again
+                    options[key] = snapshot.encode(group[key], f"{path}/{number}/{key}")
+            groups.append({"options": dict(sorted(options.items())), "parameters": _names(group)})
+        counts = {k: v for k, v in vars(optimizer).items() if type(v) in (int, float, bool)}
+        counts.pop("_opt_called", None)
+        kind = type(optimizer).__name__
+        saved.append({"class": kind, "groups": groups, "attributes": counts, "state": state})
+    return saved
+
+
+def _add_slice(snapshot: Snapshot, slot: Slot, name: str, values: Tensor) -> None:
+    snapshot.add(name, (values.dtype, slot.record.shape), slot.boxes(values))
+
+
+def plan_optimizers(optimizers: Optimizers, checkpoint: Checkpoint) -> Callable[[], None]:
+    """Check and verify everything now, and return the function that changes the optimizers."""
+    holders, saved = _holders(optimizers), checkpoint.manifest["optimizers"]
+    ours, theirs = [type(each).__name__ for each, _ in holders], [each["class"] for each in saved]
+    if ours != theirs:
+        raise CheckpointError(
+            f"{checkpoint.directory} was trained by {theirs}, not {ours}. {_REMEDY}"
+        )
+    copies: list[Copy] = []
+    updates: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
+    for (optimizer, sliced), entry in zip(holders, saved, strict=True):
+        _check_groups(optimizer, entry["groups"])
+        states = {}
+        for slot, piece in optimizers.pieces.items():
+            state = entry["state"].get(plain_name(slot.record.name))
+            if state and slot.own.stop > slot.own.start:
+                old = optimizer.state.get(piece, {})
+                fetch = partial(
+                    _fetch_slice if sliced else _fetch_whole, checkpoint, slot, old, copies
+                )
+                states[piece] = _placed(checkpoint.decode(state, fetch), optimizer, piece.device)
+        updates += [(optimizer.state, states), (vars(optimizer), entry["attributes"])]
+        for group, stored in zip(optimizer.param_groups, entry["groups"], strict=True):
+            updates.append((group, checkpoint.decode(stored["options"])))
+
+    def apply() -> None:
+        for destination, values in copies:
+            destination.copy_(values)
+        for optimizer, _ in holders:
+            optimizer.state.clear()
+        for target, values_by_key in updates:
+            target.update(values_by_key)
+
+    return apply
+
+
+def _check_groups(optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:
+    kind, groups = type(optimizer).__name__, optimizer.param_groups
+    if len(groups) != len(saved):
+        raise CheckpointError(f"{kind} had {len(saved)} groups, and has {len(groups)}. {_REMEDY}")
+    for index, (group, stored) in enumerate(zip(groups, saved, strict=True)):
+        if moved := sorted(set(_names(group)) ^ set(stored["parameters"])):
+            raise CheckpointError(f"{kind}'s group {index} differs in {listing(moved)}. {_REMEDY}")
+
+
+def _fetch_slice(
+    checkpoint: Checkpoint, slot: Slot, old: dict[str, Any], copies: list[Copy], name: str
+) -> Tensor:
+    dtype, values = checkpoint.form(name)[0], old.get(name.rpartition("/")[2])
+    if not isinstance(values, Tensor) or values.dtype != dtype:
+        values = slot.unit.master.new_empty(slot.own.stop - slot.own.start, dtype=dtype)
+    for start, box in slot.boxes(values):
+        copies += checkpoint.copies(name, start, box)
+    return values
+
+
+def _fetch_whole(
+    checkpoint: Checkpoint, slot: Slot, old: dict[str, Any], copies: list[Copy], name: str
+) -> Tensor:
+    (dtype, shape), record = checkpoint.form(name), slot.record
+    values = torch.empty(shape, dtype=dtype, device=slot.unit.master.device)
+    values = record.shaped(values) if shape == record.shape else values
+    copies += checkpoint.copies(name, [0] * len(shape), values)
+    return values
+
+
+def _placed(state: dict[str, Any], optimizer: Optimizer, device: torch.device) -> dict[str, Any]:
+    """As in torch, a step count stays on the host unless a fused kernel reads it."""
+    fused = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)
+    on_host = () if fused else ("step", "mu_product")
+    return {
+        key: value.to(device) if isinstance(value, Tensor) and key not in on_host else value
+        for key, value in state.items()
+    }
