@@ -20,7 +20,7 @@ from shoal.comm.world import choose_device, join_world
 from shoal.config import Config
 from shoal.data.batches import check_weight, marking_last, split, to_device, weigh
 from shoal.data.loader import Loader, Share
-from shoal.data.position import Positions
+from shoal.data.position import Positions, disagreement
 from shoal.errors import ConfigError, ShoalError
 from shoal.evaluation import Tally, evaluating
 from shoal.kernels import allocator
@@ -38,7 +38,7 @@ T = TypeVar("T")
 BatchFunction = Callable[[Any, Any], Any]  # of the model and a micro-batch
 
 # What a rank tells the others when they meet.
-_MASTERS_EDITED, _SAVE_FAILED, _HAS_LOSS, _TOLD_TO_STOP = (1 << bit for bit in range(4))
+_MASTERS_EDITED, _SAVE_FAILED, _HAS_LOSS, _TOLD_TO_STOP, _NEW_PASS = (1 << bit for bit in range(5))
 
 
 class Engine:
@@ -164,7 +164,8 @@ class Engine:
     ) -> Future[Path]:
         """Add a checkpoint to `folder`, in the background. `.result()` waits until it is durable.
 
-        Once it is, all but the newest `keep` go. `extra` is rank 0's, and `load` returns it.
+        Once it is, all but the newest `keep` go. `extra`, or what it returns if it is a
+        function, is rank 0's, and `load` returns it.
         """
         with self._collective("save"):
             self._updater.check_model()
@@ -247,7 +248,8 @@ class Engine:
             _MASTERS_EDITED * self._sharding.optimizers.edited
             | _SAVE_FAILED * self._keeper.failed_unseen
             | _HAS_LOSS * (self._custody.accumulation.calls > 0)
-            | _TOLD_TO_STOP * self._keeper.told_to_stop,
+            | _TOLD_TO_STOP * self._keeper.told_to_stop
+            | _NEW_PASS * self._positions.unchecked,
         )
         if flags & _MASTERS_EDITED:
             self._sharding.publish()
@@ -260,6 +262,9 @@ class Engine:
         flags = self._meet("step")
         if by_hand and not flags & _HAS_LOSS:
             raise agreed(ShoalError("engine.step() needs an engine.backward(loss) before it."))
+        places = self._mesh.roll.share_json(self._positions.in_use()) if flags & _NEW_PASS else None
+        if places and (error := disagreement(places)):
+            raise agreed(error)
         result = self._updater.step()
         self._positions.stepped()
         if flags & _TOLD_TO_STOP:

@@ -10,9 +10,7 @@ from hypothesis import strategies as st
 from shoal.checkpoint.codec import decode, encode
 from shoal.errors import CheckpointError
 
-atoms = (
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
-)
+atoms = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
 keys = st.sampled_from(["$", "value", "a/b", "a", 3, (1, 2), None])
 values = st.recursive(
     atoms, lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(keys, inner)
@@ -21,7 +19,7 @@ values = st.recursive(
 
 def round_trip(value):
     tensors = {}
-    text = json.dumps(encode(value, "extra", tensors.__setitem__))
+    text = json.dumps(encode(value, "extra", tensors.__setitem__), allow_nan=False)
     return decode(json.loads(text), tensors.__getitem__)
 
 
@@ -36,6 +34,7 @@ def test_tensors_arrays_and_counters_come_back_as_they_were():
         "a": {"b": torch.zeros(2, dtype=torch.bfloat16)},
         "rest": [
             torch.tensor(0.1),
+            torch.tensor(1j),
             np.arange(3, dtype=np.uint32),
             Counter({3: 1}),
             {2},

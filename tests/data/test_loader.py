@@ -145,3 +145,16 @@ def test_workers_and_collate_fn(dataset):
 def test_bad_options_are_named(options):
     with pytest.raises(shoal.ShoalError, match=next(iter(options))):
         loader(Stream(3), **({"batch_size": 2} | options))
+
+
+@pytest.mark.parametrize("mistake", ["seed", "pass"])
+def test_loaders_at_different_places_raise(pools, mistake):
+    def body():
+        engine, data = Twins(config_of()).engine, TensorDataset(*regression(0))
+        batches = engine.loader(data, 4, seed=engine.data_rank * (mistake == "seed"))
+        if mistake == "pass" and engine.data_rank == 0:
+            list(batches)
+        with pytest.raises(shoal.ShoalError, match="loaders are at different places"):
+            engine.train_step(next(iter(batches)), squared_error)
+
+    pools(2).run(body)

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -201,10 +202,9 @@ def test_a_manifest_cannot_point_outside_its_folder(pools, saved, tmp_path, name
     if name == "link":
         inside.symlink_to(outside)
     else:
-        text = json.dumps(folder.read_manifest(saved), separators=(",", ":"))
+        text = json.dumps(folder.read_manifest(saved))
         text = text.replace('"shoal-00001.safetensors"', json.dumps(name))
-        sealed = json.loads(text) | {"checksum": files.checksum(text.encode())}
-        (saved / "manifest.json").write_text(json.dumps(sealed))
+        (saved / "manifest.json").write_bytes(folder.seal(json.loads(text)))
     assert "points outside its folder" in load_error(pools, saved.parent)
 
 
@@ -219,6 +219,9 @@ def test_only_what_shoal_wrote_is_deleted(pools, saved, tmp_path):
     def body():
         engine = new_engine()
         states = {1: step(engine)}
+        engine.save(root, keep=1).result()
+        assert_loads(saved, states)  # it is another run's
+        engine.load(saved)
         for _ in range(3):
             step(engine)
             engine.save(root, keep=2).result()
@@ -226,7 +229,11 @@ def test_only_what_shoal_wrote_is_deleted(pools, saved, tmp_path):
 
     pools(2).run(body)
     assert all(path.exists() for path in theirs) and list(saved.iterdir()) == theirs[:1]
-    assert [path.name for path in folder.checkpoints(root)] == ["000003-step-3", "000004-step-4"]
+    assert [path.name for path in folder.checkpoints(root)] == [
+        "000002-step-1",
+        "000004-step-3",
+        "000005-step-4",
+    ]
 
 
 def test_a_save_by_one_rank_or_to_private_folders_raises(some_layout, tmp_path):
@@ -248,3 +255,68 @@ def test_a_save_by_one_rank_or_to_private_folders_raises(some_layout, tmp_path):
 def test_a_job_killed_while_saving_leaves_a_whole_checkpoint():
     command = [sys.executable, SCRIPTS / "kill_while_saving.py", "--kills", "6"]
     assert "6 kills, 6 whole checkpoints" in subprocess.check_output(command, text=True)
+
+
+def test_damage_is_not_passed_on_to_later_checkpoints(pools, tmp_path):
+    def body():
+        engine = new_engine()
+        states = {1: step(engine)}
+        first = engine.save(tmp_path).result()
+        step(engine)
+        (engine.save(tmp_path).result() / "shoal-00000.safetensors").write_bytes(b"")
+        engine.load(first)
+        engine.save(tmp_path, keep=2).result()
+        assert_loads(first, states)  # the damaged one does not count as kept
+        next(tmp_path.glob("*-frozen/*")).write_bytes(b"")
+        with pytest.raises(CheckpointError, match="no earlier one that is whole"):
+            new_engine().load(tmp_path)
+        engine.save(tmp_path).result()
+        assert_loads(tmp_path, states)
+
+    pools(1).run(body)
+
+
+def test_what_a_killed_save_left_goes_before_the_next_one_writes(saved):
+    (leftover := saved.parent / "000002-step-9").mkdir()
+    for name in ("shoal-unfinished", "shoal-00000.safetensors"):
+        (leftover / name).touch()
+    assert folder.begin(saved.parent, 9).name == "000003-step-9" and not leftover.exists()
+    assert list(saved.parent.glob("*-frozen/*"))
+
+
+def test_renamed_checkpoints_are_not_taken_for_none(pools, saved):
+    saved.rename(saved.with_name("best"))
+
+    def body():
+        with pytest.raises(CheckpointError, match=r"only renamed.*best"):
+            new_engine().load(saved.parent, missing_ok=True)
+
+    pools(1).run(body)
+
+
+def test_engines_that_work_side_by_side_cannot_share_a_folder(pools, tmp_path):
+    def body():
+        first, second = new_engine(), new_engine()
+        first.save(tmp_path).result()
+        with pytest.raises(CheckpointError, match="its own folder"):
+            second.save(tmp_path, keep=1)
+
+    pools(2).run(body)
+
+
+def test_sigterm_saves_a_current_extra_and_exits_past_an_idle_engine(pools, tmp_path):
+    def body():
+        idle, engine, calls = new_engine(), new_engine(), []
+        idle.save(tmp_path / "idle").result()
+        previous = signal.signal(signal.SIGTERM, lambda *a: calls.append(1) or previous(*a))
+        engine.save(tmp_path / "busy", lambda: engine.steps).result()
+        if dist.get_rank() == 1:
+            signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(SystemExit, match="143"):
+            for _ in range(3):
+                step(engine)
+        assert new_engine().load(tmp_path / "busy") == engine.steps == 2
+        assert len(calls) == dist.get_rank()
+
+    pools(2).run(body)
+    pools(2).stop()

@@ -117,3 +117,22 @@ def test_other_peoples_weights_are_never_deleted_or_followed_outside(pools, tmp_
 
     pools(2).run(body)
     assert contents(tmp_path) == before
+
+
+def test_exports_and_loads_that_would_mislead_are_refused(pools, tmp_path):
+    def body():
+        import peft
+
+        plain = shoal.Engine(build("llama"), None, config_of())
+        plain.export(tmp_path / "base")
+        options = peft.LoraConfig(r=2, target_modules=["q_proj"], use_dora=True)
+        dora = shoal.Engine(peft.get_peft_model(build("llama"), options), None, config_of())
+        with pytest.raises(CheckpointError, match="initialised from the base weights"):
+            dora.load(tmp_path / "base")
+        shoal.Engine(with_lora(build("llama")), None, config_of()).export(tmp_path / "adapter")
+        with pytest.raises(CheckpointError, match="holds an adapter"):
+            plain.export(tmp_path / "adapter")
+        with pytest.raises(CheckpointError, match=r"name a \.safetensors file"):
+            plain.export(tmp_path / "model.pt")
+
+    pools(1).run(body)

@@ -233,9 +233,62 @@ def test_a_mismatch_is_named_and_changes_nothing(pools, tmp_path, model, optimiz
         with pytest.raises(CheckpointError, match=message):
             engine.load(tmp_path)
         assert_close(engine.full_state_dict(), before, rtol=0, atol=0)
-        if "here" not in message:
-            engine.load(tmp_path, weights_only=True, strict=False)
-            assert torch.equal(*(each.full_state_dict()["0.weight"] for each in (engine, saved)))
-            assert engine.steps == 0
+        engine.load(tmp_path, strict=False)
+        stored = saved.full_state_dict()
+        fitting = {k: v for k, v in stored.items() if k in before and v.shape == before[k].shape}
+        assert_close(engine.full_state_dict(), before | fitting, rtol=0, atol=0)
+        assert fitting and engine.steps == 0
 
     pools(2).run(body)
+
+
+class NoisyStream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (Augmented()[index] for index in range(14))
+
+
+@pytest.mark.parametrize("make", [Augmented, NoisyStream])
+def test_other_passes_and_loaders_do_not_disturb_a_resume(pools, tmp_path, make):
+    def run(folder, stop):
+        for set_seed in (torch.manual_seed, random.seed, np.random.seed):
+            set_seed(0)
+        engine, log = Twins(config_of()).engine, []
+        alike, loader = (engine.loader(make(), 4, epochs=2) for _ in range(2))
+        assert len(list(loader)) == len(list(alike))
+        engine.load(folder, missing_ok=True)
+        for batch in loader:
+            log.append((batch[2].tolist(), engine.train_step(batch, squared_error).loss.item()))
+            if engine.steps == stop:
+                engine.save(folder).result()
+                break
+        return log
+
+    def body():
+        unbroken = run(tmp_path / "a", None)
+        assert run(tmp_path / "b", 3) + run(tmp_path / "b", None) == unbroken and len(unbroken) == 8
+
+    pools(2).run(body)
+
+
+def test_a_scheduler_that_wraps_another_resumes(pools, tmp_path):
+    class WarmUp(torch.optim.lr_scheduler.LRScheduler):
+        def __init__(self, optimizer):
+            self.after = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+            self.ramp = lambda step: min(1, (1 + step) / 3)
+            super().__init__(optimizer)
+
+        def get_lr(self):
+            self.after.last_epoch += 1
+            return [rate * self.ramp(self.last_epoch) for rate in self.after.get_lr()]
+
+    def body():
+        first, second = (Twins(config_of(), mlp, sgd, WarmUp) for _ in range(2))
+        first.train(2).engine.save(tmp_path).result()
+        second.engine.load(tmp_path)
+        for _ in range(3):
+            rates = {
+                each.engine.train_step(regression(0), squared_error).lr for each in (first, second)
+            }
+            assert len(rates) == 1
+
+    pools(1).run(body)

@@ -1,5 +1,6 @@
 """Python values as JSON, with no pickle. What JSON lacks becomes {"$": kind, "value": ...}."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,15 +26,20 @@ def encode(value: Any, path: str, store: Callable[[str, Tensor], None]) -> Any:
     """`store` takes each tensor, under a name made from `path`."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         if not value.ndim:
-            return value.item()
+            return encode(value.item(), path, store)
         return {"$": "array", "value": encode(torch.from_numpy(value.copy()), path, store)}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$": "float", "value": str(value)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, Tensor) and value.dim():
+    if isinstance(value, Tensor) and (value.dim() or value.is_complex()):
         store(path, value)
         return {"$": "tensor", "value": path}
     if isinstance(value, Tensor):
-        return {"$": "scalar", "value": [value.item(), dtype_name(value.dtype)]}
+        return {
+            "$": "scalar",
+            "value": [encode(value.item(), path, store), dtype_name(value.dtype)],
+        }
     if isinstance(value, torch.dtype):
         return {"$": "dtype", "value": dtype_name(value)}
     if isinstance(value, bytes):
@@ -50,7 +56,7 @@ def encode(value: Any, path: str, store: Callable[[str, Tensor], None]) -> Any:
         return {"$": "counter" if isinstance(value, Counter) else "dict", "value": pairs}
     raise CheckpointError(
         f"Cannot save {path}, a {type(value).__name__}: a checkpoint holds no pickle. Use numbers, "
-        "text, tensors, arrays, and lists or dicts of them, such as a state_dict()."
+        "text, tensors, numeric arrays, and lists or dicts of them, such as a state_dict()."
     )
 
 
@@ -65,6 +71,7 @@ def decode(value: Any, fetch: Callable[[str], Tensor]) -> Any:
         "tensor": fetch,
         "array": Tensor.numpy,
         "scalar": lambda pair: torch.tensor(pair[0], dtype=dtype_named(pair[1]), device="cpu"),
+        "float": float,
         "dtype": dtype_named,
         "bytes": bytes.fromhex,
         "tuple": tuple,

@@ -15,12 +15,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from shoal.checkpoint import files
+from shoal.checkpoint.folder import SHARD
 from shoal.checkpoint.reader import Checkpoint
 from shoal.errors import CheckpointError
 
 LARGEST_SHARD = 5 * 10**9
 _CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
 _WEIGHT_FILE = re.compile(r"model(-[0-9]{5}-of-[0-9]{5})?\.safetensors")
+_OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".safetensor")
 _INDEX = "model.safetensors.index.json"
 
 
@@ -49,6 +51,8 @@ def export(source: Source, path: Path, dtype: torch.dtype | None) -> None:
     tensors, plan = source.model["parameters"] | source.model["buffers"], source.model["folder"]
     names = {alias: name for name, aliases in tensors.items() for alias in (name, *aliases)}
     single_file = path.suffix == ".safetensors"
+    if path.suffix in _OTHER_FORMATS or SHARD.fullmatch(path.name):
+        raise CheckpointError(f"Cannot export to {path}; name a .safetensors file or a folder.")
     if not single_file and "refusal" in plan:
         raise CheckpointError(plan["refusal"])
     names = names if single_file else plan.get("names", names)
@@ -116,6 +120,10 @@ def _shards(
 
 def _stale_weights(path: Path, new: dict[str, Any]) -> list[Path]:
     """An earlier export's weights under other names, which a loader might prefer."""
+    if (path / "adapter_config.json").exists():
+        raise CheckpointError(
+            f"{path} holds an adapter, which would be loaded too; use another folder."
+        )
     entries = path.iterdir() if path.is_dir() else ()
     stale = [file for file in entries if _WEIGHT_FILE.fullmatch(file.name) and file.name not in new]
     for file in stale:

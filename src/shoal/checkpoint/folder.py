@@ -7,6 +7,7 @@ killed, each directory is either whole or plainly marked.
 
 import json
 import re
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,11 @@ from shoal.errors import CheckpointError
 
 FORMAT, VERSION = "shoal-checkpoint", 1
 MANIFEST, UNFINISHED = "manifest.json", "shoal-unfinished"
-_CHECKPOINT = re.compile(r"([0-9]{6,})-step-[0-9]+")
+CHECKPOINT = re.compile(r"([0-9]{6,})-step-[0-9]+")
 _FROZEN = re.compile(r"([0-9]{6,})-frozen")
-_SHARD = re.compile(r"shoal-[0-9]{5,}\.safetensors")
+_SEAL = b'{"checksum":"%s",'  # the same in every version
+_SEAL_LENGTH = len(_SEAL % bytes(16))
+SHARD = re.compile(r"shoal-[0-9]{5,}\.safetensors")
 
 Manifest = dict[str, Any]
 
@@ -38,20 +41,24 @@ def _numbered(root: Path, pattern: re.Pattern[str]) -> dict[Path, int]:
 
 
 def _shards(directory: Path) -> list[Path]:
-    return [path for path in directory.iterdir() if _SHARD.fullmatch(path.name)]
+    return [path for path in directory.iterdir() if SHARD.fullmatch(path.name)]
 
 
 def is_checkpoint(directory: Path) -> bool:
     """Whole or damaged, but not one that was never finished."""
-    if not directory.is_dir() or (directory / UNFINISHED).exists():
+    if (
+        not directory.is_dir()
+        or (directory / UNFINISHED).exists()
+        or _FROZEN.fullmatch(directory.name)
+    ):
         return False
-    named = _CHECKPOINT.fullmatch(directory.name) and (directory / MANIFEST).exists()
+    named = CHECKPOINT.fullmatch(directory.name) and (directory / MANIFEST).exists()
     return bool(named or _shards(directory))
 
 
 def checkpoints(root: Path) -> list[Path]:
     """From the oldest to the newest, in the order in which they were saved."""
-    return [path for path in _numbered(root, _CHECKPOINT) if is_checkpoint(path)]
+    return [path for path in _numbered(root, CHECKPOINT) if is_checkpoint(path)]
 
 
 def newest(path: Path) -> Path | None:
@@ -63,24 +70,28 @@ def begin(root: Path, steps: int) -> Path:
     root.mkdir(parents=True, exist_ok=True)
     if is_checkpoint(root):
         raise CheckpointError(f"{root} is one checkpoint; save to the folder that holds it.")
-    serials = [*_numbered(root, _CHECKPOINT).values(), *_numbered(root, _FROZEN).values()]
+    serials = [*_numbered(root, CHECKPOINT).values(), *_numbered(root, _FROZEN).values()]
+    for path in _numbered(root, CHECKPOINT):
+        abandon(path)  # what a killed save left may be what fills the disk
     directory = root / f"{max(serials, default=0) + 1:06d}-step-{steps}"
     directory.mkdir()
     (directory / UNFINISHED).touch()
     return directory
 
 
-def _canonical(manifest: Manifest) -> bytes:
-    return json.dumps(manifest, separators=(",", ":")).encode()
+def seal(manifest: Manifest) -> bytes:
+    """The checksum comes first, at a fixed place, and covers the bytes after it."""
+    rest = json.dumps(manifest, separators=(",", ":")).encode()[1:]
+    return _SEAL % checksum(rest).encode() + rest
 
 
 def publish(directory: Path, manifest: Manifest) -> None:
-    files = [locate(directory, name) for name in files_of(manifest)]
+    files = [locate(directory, name) for name in files_of(manifest["tensors"].values())]
     if missing := [file for file in files if not file.is_file()]:
         raise CheckpointError(f"Rank 0 cannot see {missing[0]}; all ranks must share the folder.")
-    manifest = {"format": FORMAT, "version": VERSION, **manifest}
-    sealed = _canonical(manifest | {"checksum": checksum(_canonical(manifest))})
-    write_durably(directory / UNFINISHED, [sealed])
+    write_durably(
+        directory / UNFINISHED, [seal({"format": FORMAT, "version": VERSION, **manifest})]
+    )
     for parent in {file.parent for file in files} | {directory, *directory.parents[:2]}:
         with suppress(PermissionError):  # a parent that this user may enter but not list
             sync_folder(parent)
@@ -90,27 +101,38 @@ def publish(directory: Path, manifest: Manifest) -> None:
 
 def read_manifest(directory: Path) -> Manifest:
     """Raises OSError or ValueError if it is damaged."""
-    manifest = json.loads((directory / MANIFEST).read_bytes())
+    content = (directory / MANIFEST).read_bytes()
+    manifest = json.loads(content)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise ValueError(f"{MANIFEST} is not Shoal's")
-    if manifest.pop("checksum", None) != checksum(_canonical(manifest)):
-        raise ValueError(f"{MANIFEST} does not match its checksum")
+        raise ValueError("it is not Shoal's")
+    expected = _SEAL % checksum(content[_SEAL_LENGTH:]).encode()
+    if not content.startswith(expected):
+        raise ValueError("it does not match its checksum")
     if manifest["version"] > VERSION:
         raise CheckpointError(
             f"{directory} has format version {manifest['version']}; upgrade Shoal."
         )
+    del manifest["checksum"]
     return manifest
 
 
-def files_of(manifest: Manifest) -> set[str]:
-    return {piece["file"] for entry in manifest["tensors"].values() for piece in entry["pieces"]}
+def files_of(entries: Iterable[dict[str, Any]]) -> set[str]:
+    """The files that hold these entries of a manifest's "tensors"."""
+    return {piece["file"] for entry in entries for piece in entry["pieces"]}
+
+
+def files_needed_by(directory: Path) -> set[str] | None:
+    """None if its manifest cannot be read."""
+    with suppress(OSError, ValueError, CheckpointError):
+        return files_of(read_manifest(directory)["tensors"].values())
+    return None
 
 
 def locate(directory: Path, name: str) -> Path:
     """A file of this checkpoint, or one of frozen weights beside it. Never any other."""
     parent, _, shard = name.rpartition("/")
     path = directory.parent / name if parent else directory / name
-    valid = _SHARD.fullmatch(shard) and (name == shard or _FROZEN.fullmatch(parent))
+    valid = SHARD.fullmatch(shard) and (name == shard or _FROZEN.fullmatch(parent))
     if not valid or not path.resolve().is_relative_to(directory.parent.resolve()):
         raise CheckpointError(f"The manifest of {directory} points outside its folder: {name!r}.")
     return path
@@ -129,41 +151,50 @@ def discard(directory: Path) -> None:
         directory.rmdir()
 
 
-def tidy(current: Path, keep: int | None) -> None:
-    """Once `current` is durable: drop older ones beyond `keep`, and what killed saves left."""
-    root, serial = current.parent, int(current.name.partition("-")[0])
-    older = [path for path, number in _numbered(root, _CHECKPOINT).items() if number < serial]
-    whole = [path for path in older if is_checkpoint(path)]
-    surplus = whole[: max(len(whole) + 1 - keep, 0)] if keep else []
-    for path in older:
-        if (path / UNFINISHED).exists() or (path in surplus and _is_readable(path)):
+def _run_of(directory: Path) -> str | None:
+    with suppress(OSError, ValueError, CheckpointError):
+        return read_manifest(directory)["run"]
+    return None
+
+
+def tidy(current: Path, keep: int | None, passed_over: Container[Path]) -> None:
+    """Once `current` is durable: drop older ones beyond `keep`, and frozen files that none needs.
+
+    Only this run's go, so a script that forgot to resume destroys nothing. Those that the run
+    passed over when it resumed may be damaged, so they do not count as kept.
+    """
+    root = current.parent
+    if keep:
+        runs = {path: _run_of(path) for path in checkpoints(root)}
+        ours = [path for path in runs if runs[path] == runs[current]]
+        counted = [path for path in ours[: ours.index(current) + 1] if path not in passed_over]
+        for path in ours[: ours.index(counted[-keep:][0])]:
             discard(path)
-    if frozen := [path for path, number in _numbered(root, _FROZEN).items() if number < serial]:
-        # Renamed and copied checkpoints count too. If one is unreadable, it might need any file.
-        kept = [path for path in root.iterdir() if (path / MANIFEST).exists() and _shards(path)]
-        if all(map(_is_readable, kept)):
-            needed = {name for path in kept for name in files_of(read_manifest(path))}
-            for path in frozen:
-                _drop_unneeded(path, needed)
+    _drop_unneeded_frozen(root)
 
 
-def _drop_unneeded(frozen: Path, needed: set[str]) -> None:
-    if not frozen.is_symlink():
-        for file in _shards(frozen):
-            if f"{frozen.name}/{file.name}" not in needed:
+def _drop_unneeded_frozen(root: Path) -> None:
+    directories = [path for path in _numbered(root, _FROZEN) if not path.is_symlink()]
+    # Renamed and copied checkpoints count too. If one is unreadable, it might need any file.
+    others = (path for path in root.iterdir() if directories)
+    needs = [files_needed_by(path) for path in others if is_checkpoint(path)]
+    for directory in directories if None not in needs else ():
+        for file in _shards(directory):
+            if not any(f"{directory.name}/{file.name}" in each for each in needs if each):
                 file.unlink()
         with suppress(OSError):
-            frozen.rmdir()
-
-
-def _is_readable(directory: Path) -> bool:
-    with suppress(OSError, ValueError, CheckpointError):
-        return bool(read_manifest(directory))
-    return False
+            directory.rmdir()
 
 
 def abandon(directory: Path) -> None:
-    """Remove a checkpoint that failed, and the frozen weights that only it would have used."""
+    """Remove a checkpoint if it is unfinished, and the frozen weights that only it would use."""
     if (directory / UNFINISHED).exists():
         discard(directory)
-        _drop_unneeded(directory.parent / frozen_name(directory), needed=set())
+        _drop_unneeded_frozen(directory.parent)
+
+
+def stamp(path: Path) -> tuple[int, int] | None:
+    """Changes when the file does."""
+    with suppress(OSError):
+        return (status := path.stat()).st_size, status.st_mtime_ns
+    return None

@@ -90,6 +90,18 @@ def base_name(model: nn.Module, name: str) -> str | None:
     return None if is_adapter else name.removeprefix("base_model.model.")
 
 
+def check_adapter_is_independent(model: nn.Module) -> None:
+    """DoRA, PiSSA and the like start from the base weights, which a load would change under them."""
+    inner = _unwrapped(model)
+    for config in inner.peft_config.values() if _is_peft(inner) else ():
+        start = getattr(config, "init_lora_weights", True)
+        if getattr(config, "use_dora", False) or start not in (True, False, "gaussian"):
+            raise CheckpointError(
+                "This adapter is initialised from the base weights. Load those with "
+                "from_pretrained before adding it."
+            )
+
+
 def download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 

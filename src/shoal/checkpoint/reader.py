@@ -27,7 +27,8 @@ class Checkpoint:
         except (OSError, ValueError) as error:
             raise self._damaged(f"{folder.MANIFEST}: {error}") from None
         self.paths = {
-            name: folder.locate(self.directory, name) for name in folder.files_of(self.manifest)
+            name: folder.locate(self.directory, name)
+            for name in folder.files_of(self.manifest["tensors"].values())
         }
 
     @classmethod
@@ -72,19 +73,23 @@ class Checkpoint:
                 self._files[file] = safe_open(self.paths[file], "pt")
             values: Tensor = self._files[file].get_tensor(key)  # mapped, not copied
         except (OSError, SafetensorError) as error:
-            raise self._damaged(f"{file}: {error}") from None
+            raise self._damaged(f"{file}: {error}", file) from None
         if (file, key) not in self._verified:
             as_listed = values.dtype == self.form(name)[0] and list(values.shape) == piece["shape"]
             if not as_listed or checksum(raw(values)) != piece["xxh3"]:
-                raise self._damaged(f"{name} in {file} does not match its checksum")
+                raise self._damaged(f"{name} in {file} does not match its checksum", file)
             self._verified.add((file, key))
         return values
 
-    def _damaged(self, cause: str) -> CheckpointError:
+    def _damaged(self, cause: str, file: str = "") -> CheckpointError:
         others = folder.checkpoints(self.directory.parent)
         earlier = others[: others.index(self.directory)] if self.directory in others else []
+        if "/" in file:  # frozen weights, which earlier checkpoints may share
+            earlier = [
+                path for path in earlier if file not in (folder.files_needed_by(path) or [file])
+            ]
         remedy = f"Load the one before it: engine.load({str(earlier[-1])!r})." if earlier else ""
         return CheckpointError(
             f"The checkpoint {self.directory} is damaged ({cause}). "
-            + (remedy or "The folder has no earlier one.")
+            + (remedy or "The folder has no earlier one that is whole.")
         )

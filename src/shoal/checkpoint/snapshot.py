@@ -1,5 +1,6 @@
 """One rank's part of a checkpoint: copied while training waits, and written while it goes on."""
 
+import math
 import mmap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -117,10 +118,12 @@ def merge(fragments: list[folder.Manifest]) -> folder.Manifest:
     manifest, *others = fragments
     for fragment in others:
         for name, entry in fragment["tensors"].items():
-            manifest["tensors"].setdefault(name, entry | {"pieces": []})["pieces"] += entry[
-                "pieces"
-            ]
+            merged = manifest["tensors"].setdefault(name, entry | {"pieces": []})
+            merged["pieces"] += entry["pieces"]
         for ours, theirs in zip(manifest["optimizers"], fragment["optimizers"], strict=True):
             ours["state"] = theirs["state"] | ours["state"]
         manifest["random"] += fragment["random"]
+    for name, entry in manifest["tensors"].items():
+        if sum(math.prod(piece["shape"]) for piece in entry["pieces"]) != math.prod(entry["shape"]):
+            raise CheckpointError(f"The ranks' pieces of {name} do not add up to it.")
     return manifest

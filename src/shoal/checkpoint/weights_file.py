@@ -44,6 +44,7 @@ class WeightsFile:
         self.not_needed: set[str] = set()
         base = huggingface.base_of(model)
         if base is not None and not self._stored.keys() <= set(names):
+            huggingface.check_adapter_is_independent(model)
             theirs = {name: huggingface.base_name(model, name) for name in names}
             self.not_needed = {name for name in names if theirs[name] is None}
             wanted = {name: True for name in theirs.values() if name}

@@ -13,6 +13,7 @@ import socket
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -44,6 +45,10 @@ def start_watchdog(rank: int, hosts: list[object], share: Callable[[bytes], list
                 line.settimeout(_CONNECT_TIMEOUT)
                 incoming = line if line.recv(len(token)) == token.encode() else None
     watched = (rank - 1) % len(hosts)
+    if incoming is None:
+        warnings.warn(
+            f"Rank {watched} cannot reach rank {rank}'s watchdog, and is not watched.", stacklevel=2
+        )
     name, pid = everyones[watched][3:]
     verdict = (
         f"Rank {watched} on {name} has shown no sign of life for {SILENCE} s: it is frozen, or its "
@@ -64,7 +69,7 @@ def _address() -> str:
 def _watch(
     outgoing: socket.socket | None, incoming: socket.socket | None, verdict: str, pid: int | None
 ) -> None:
-    missed = 0
+    missed, work = 0, None
     while missed < SILENCE:
         if outgoing is not None:
             with suppress(OSError):
@@ -75,17 +80,19 @@ def _watch(
                 incoming.setblocking(False)
                 incoming, missed = incoming if incoming.recv(4096) else None, 0
             except BlockingIOError:
-                missed += not _is_computing(pid)
+                missed += work == (work := _work_done(pid))
             except OSError:
                 incoming = None
     _end(verdict)
 
 
-def _is_computing(pid: int | None) -> bool:
-    """A long call that holds the GIL stops the pulse too."""
+def _work_done(pid: int | None) -> object:
+    """A long call that holds the GIL stops the pulse too, but this goes on changing."""
     with suppress(psutil.Error):
-        return pid is not None and psutil.Process(pid).status() == psutil.STATUS_RUNNING
-    return False
+        if pid is not None:
+            process = psutil.Process(pid)
+            return process.cpu_times()[:2], getattr(process, "io_counters", tuple)()
+    return None
 
 
 def _end(verdict: str) -> None:

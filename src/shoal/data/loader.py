@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from shoal.data.batches import is_empty, take_rows
 from shoal.data.position import Position
+from shoal.data.random_state import random_state, set_random_state
 from shoal.data.workers import Seeded, start_worker
 from shoal.errors import ConfigError
 from shoal.geometry import even_bounds
@@ -109,7 +110,12 @@ class Loader(DataLoader[Any]):
         if isinstance(dataset, IterableDataset):
             if shuffle:
                 raise ConfigError("An iterable data set cannot be shuffled by the loader.")
-            options |= {"batch_size": batch_size, "drop_last": drop_last}
+            # Workers that persist would keep the first epoch's copy of the stream.
+            options |= {
+                "batch_size": batch_size,
+                "drop_last": drop_last,
+                "persistent_workers": False,
+            }
             collate = _CollateStream(collate, share)
         else:
             self._indices = _Indices(
@@ -131,20 +137,18 @@ class Loader(DataLoader[Any]):
         epochs = 1 if self.epochs is None else self.epochs
         if self.epochs is None:
             cursor.first_epoch = cursor.epoch
-        resumed = cursor.samples > 0 and not position.restored
+        resumed, empty = cursor.samples > 0 and not position.restored, True
         try:
             while cursor.epoch < cursor.first_epoch + epochs:
-                for size, batch in self._epoch(cursor.epoch, cursor.samples):
-                    resumed = False
-                    position.gave(
-                        cursor, size, len(self._share.rows(size)) * self._share.ranks / size
-                    )
+                for size, batch in self._epoch(cursor.epoch + cursor.looks, cursor.samples):
+                    share, empty = len(self._share.rows(size)) * self._share.ranks / size, False
+                    position.gave(cursor, size, share)
                     yield batch
                 cursor.epoch, cursor.samples = cursor.epoch + 1, 0
-                if resumed and cursor.epoch == cursor.first_epoch + epochs:
+                if resumed and empty and cursor.epoch == cursor.first_epoch + epochs:
                     # The last pass was left right after its last batch.
                     cursor.first_epoch, resumed = cursor.epoch, False
-            position.finish(cursor)
+            position.finish(cursor, empty)
         finally:
             position.leave(cursor, forget=not self._shuffled)
 
@@ -166,13 +170,22 @@ class Loader(DataLoader[Any]):
         if self._indices is None:
             if hasattr(self.dataset, "set_epoch"):
                 self.dataset.set_epoch(epoch)
-            done = -(-start // self.global_batch_size)
-            batches: Iterator[tuple[int, Any]] = islice(super().__iter__(), done, None)
+            batches: Iterator[tuple[int, Any]] = super().__iter__()
+            _skip(batches, start)
         else:
             self._indices.epoch, self._indices.start = epoch, start
             batches = zip(self._indices.sizes(), super().__iter__(), strict=True)
         for size, batch in batches:
             yield size, batch if self._share.rows(size) else _emptied(batch)
+
+
+def _skip(batches: Iterator[tuple[int, Any]], samples: int) -> None:
+    """The generators have been through these samples already, so their draws are undone."""
+    if samples:
+        state = random_state(torch.device("cpu"))
+        while samples > 0:
+            samples -= next(batches, (samples,))[0]
+        set_random_state(state, torch.device("cpu"))
 
 
 def _emptied(batch: Any) -> Any:

@@ -5,6 +5,7 @@ the ranks run, so a failure anywhere, with its cause, reaches every host at once
 """
 
 import json
+import os
 import select
 import socket
 import time
@@ -19,7 +20,11 @@ from shoal.errors import ConfigError, JobError
 
 FIRST_WAIT = 600  # seconds, for all hosts to start
 RESTART_WAIT = 15  # for the hosts of a failed round to come back
-_GREETING = "shoal-1"
+_KEEP_ALIVE = {
+    "TCP_KEEPIDLE": 30,
+    "TCP_KEEPINTVL": 5,
+    "TCP_KEEPCNT": 6,
+}  # a lost host shows in a minute
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,9 @@ class Hosts:
 class _Line:
     def __init__(self, connection: socket.socket) -> None:
         self.socket, self.name = connection, connection.getpeername()[0]
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name in filter(vars(socket).get, _KEEP_ALIVE):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEP_ALIVE[name])
         self._file = connection.makefile("rb", buffering=0)
 
     def send(self, message: dict[str, Any]) -> None:
@@ -103,8 +111,10 @@ class Round:
 
 
 class Rendezvous:
-    def __init__(self, hosts: Hosts) -> None:
+    def __init__(self, hosts: Hosts, arguments: list[str]) -> None:
         self._hosts, self._rounds = hosts, 0
+        # Keeps two jobs that were given one port from becoming one.
+        self._job = [os.path.basename(arguments[0]), hosts.most, os.environ.get("SLURM_JOB_ID")]
         self._listener: socket.socket | None = None
         if hosts.most > 1:
             try:
@@ -152,8 +162,10 @@ class Rendezvous:
                 raise JobError(f"Only {len(lines) + 1} of {least} hosts came in {FIRST_WAIT} s.")
             with suppress(OSError):
                 line = _Line(self._listener.accept()[0])
-                if line.receive(2).get("hello") == _GREETING:
+                if line.receive(2).get("hello") == self._job:
                     lines.append(line)
+                else:
+                    line.close()
             lines = [line for line in lines if not line.has_news()]  # it gave up waiting
         return lines
 
@@ -168,8 +180,8 @@ class Rendezvous:
                 if time.monotonic() > deadline:
                     raise JobError(f"Cannot reach the first host at {place[0]}: {error}") from None
                 time.sleep(0.5)
-        line.send({"hello": _GREETING})
+        line.send({"hello": self._job})
         if "port" not in (terms := line.receive(FIRST_WAIT)):
-            raise JobError(f"The job at {place[0]}:{place[1]} did not take this host in.")
+            raise JobError(f"The job at {place[0]}:{place[1]} is another one, or has ended.")
         store, own = TCPStore(line.name, terms["port"]), line.socket.getsockname()[0]
         return Round(terms["index"], terms["count"], own, line.name, store, [line])

@@ -65,7 +65,7 @@ def _run(
 ) -> None:
     if not isinstance(ranks, int) or not 1 <= ranks <= MOST_RANKS:
         raise ConfigError(f"A host runs from 1 to {MOST_RANKS} ranks, not {ranks!r}.")
-    with closing(Rendezvous(hosts)) as rendezvous:
+    with closing(Rendezvous(hosts, job["argv"] or [""])) as rendezvous:
         for restart in range(max_restarts + 1):
             for report in (*folder.glob("failure-*"), *folder.glob("verdict-*")):
                 report.unlink()

@@ -1,13 +1,16 @@
 """`save`, `load` and `export` for one engine. All ranks have agreed to each call made here."""
 
+import inspect
 import os
+import secrets
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
-from functools import partial
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -21,10 +24,11 @@ from shoal.checkpoint.weights_file import weight_files
 from shoal.comm.mesh import Mesh
 from shoal.comm.roll import Entry, agreed
 from shoal.data.position import Positions
-from shoal.errors import CheckpointError, by_rank
+from shoal.data.random_state import random_state, set_random_state
+from shoal.errors import CheckpointError, by_rank, listing
 from shoal.persistence.model import ModelState
 from shoal.persistence.optimizers import plan_optimizers, save_optimizers
-from shoal.persistence.random_state import random_state, set_random_state
+from shoal.persistence.schedulers import schedule_state, set_schedule_state
 from shoal.persistence.termination import TERMINATION
 from shoal.persistence.writing import Saving
 from shoal.zero.sharding import Sharding
@@ -32,6 +36,10 @@ from shoal.zero.update import Updater
 
 
 class Keeper:
+    _made: ClassVar[int] = 0
+    # For each folder that was saved to: the keepers that existed then, less those that carry on it.
+    _strangers: ClassVar[dict[Path, set[int]]] = {}
+
     def __init__(
         self,
         model: nn.Module,
@@ -47,7 +55,11 @@ class Keeper:
         self._mesh, self._roll = mesh, mesh.roll
         self._staging = Staging()
         self._saving: Saving | None = None
-        self._last_words: tuple[Path, Any, int | None] | None = None  # what SIGTERM saves
+        self._last_words: tuple[Path, Any, int | None, int | None] | None = None  # SIGTERM's save
+        self._run = secrets.token_hex(8)  # rank 0's names the run, and a resumed run keeps it
+        self._stopping = False
+        self._passed_over: set[Path] = set()
+        self._number, Keeper._made = Keeper._made, Keeper._made + 1
         self._lent_to_export: Tensor | None = None
 
     @property
@@ -67,36 +79,44 @@ class Keeper:
             if (error := saving.exception()) and unseen:
                 raise agreed(CheckpointError(str(error)))
 
-    def save(self, root: Path, extra: Any, keep: int | None) -> Saving:
+    def save(self, root: Path, extra: Any, keep: int | None, as_of: int | None = None) -> Saving:
+        """`as_of` is the step that `extra` is from, if that is not this one."""
         if keep is not None and (not isinstance(keep, int) or keep < 1):
             raise CheckpointError(f"keep must be None or a whole number from 1, not {keep!r}.")
         self.finish_saving()
-        root = root.resolve()
+        self._claim(root := root.resolve())
         saved = self._state.already_saved(root) if self._mesh.rank == 0 else {}
-        name, reused = self._from_rank_zero(root, lambda: [self._begin(root).name, list(saved)])
-        snapshot = Snapshot(root / name, self._mesh.rank)
+        choice, reused = self._from_rank_zero(root, lambda: [self._begin(root).name, list(saved)])
+        snapshot = Snapshot(root / choice, self._mesh.rank)
         snapshot.fragment["tensors"] |= {f"model/{name}": entry for name, entry in saved.items()}
         self._state.save(snapshot, set(reused))
-        self._describe_run(snapshot, extra)
+        self._describe_run(snapshot, extra, self._updater.steps if as_of is None else as_of)
         snapshot.take(self._staging)
         self._roll.meet("the snapshot")  # a rank that could not take one must not be waited for
-        note = partial(self._state.note_saved, root, changes=self._state.changes(self._state.slots))
-        self._saving = Saving(snapshot, keep, self._mesh.side_line, self._roll.owner, note)
+        changes = self._state.changes(self._state.slots)
+
+        def published(manifest: folder.Manifest) -> None:
+            self._state.note_saved(root, manifest, changes)
+            folder.tidy(root / choice, keep, self._passed_over)
+
+        self._saving = Saving(snapshot, self._mesh.side_line, self._roll.owner, published)
         self._adopt(root, extra, keep)
         return self._saving
 
     def save_and_stop(self) -> None:
+        """Other engines get one step of this one in which to reach their own boundaries."""
         assert self._last_words is not None
         directory = self.save(*self._last_words).result()
-        self._last_words = None
         if self._mesh.rank == 0:
             print(f"shoal: saved {directory} on SIGTERM.", file=sys.stderr, flush=True)
-        if TERMINATION.release(self):
+        if self._roll.meet("the exit", TERMINATION.release(self) or self._stopping):
             raise SystemExit(128 + signal.SIGTERM)
+        self._stopping = True
 
     def load(self, source: str, missing_ok: bool, weights_only: bool, strict: bool) -> Any:
         self.finish_saving()
-        path = Path(source).expanduser().resolve()
+        path, weights_only = Path(source).expanduser().resolve(), weights_only or not strict
+        path = path.parent if path.name == folder.MANIFEST else path
         # Rank 0 chooses, so that all read the same one while another job may be saving there.
         found = self._from_rank_zero(path, lambda: str(folder.newest(path) or ""))
         extra = None
@@ -108,7 +128,17 @@ class Keeper:
             self._state.fill(names, copies)
             self._updater.statistics.remember()
             return None
-        elif not missing_ok or any(path.glob("*.safetensors")) or any(path.glob("*.bin")):
+        elif others := sorted(path.glob(f"*/{folder.MANIFEST}")):
+            names_of = listing(each.parent for each in others)
+            raise CheckpointError(f"{path} has only renamed checkpoints; name one: {names_of}.")
+        elif (path / "adapter_config.json").exists():
+            raise CheckpointError(f"{path} is an adapter; load it with PeftModel.from_pretrained.")
+        elif (
+            not missing_ok
+            or folder.CHECKPOINT.fullmatch(path.name)
+            or any(path.glob("*.safetensors"))
+            or any(path.glob("*.bin"))
+        ):
             raise CheckpointError(f"There is no checkpoint, and no model.safetensors, in {path}.")
         if not weights_only and found != str(path):
             self._adopt(path, extra, None)
@@ -116,6 +146,10 @@ class Keeper:
 
     def export(self, path: Path, dtype: torch.dtype | None) -> None:
         """Rank 0 writes, and asks the others for one tensor at a time."""
+        if lost := self._state.with_extra_state():
+            warnings.warn(
+                f"An export leaves out {listing(f'{n}_extra_state' for n in lost)}.", stacklevel=3
+            )
         self._roll.servers["export"] = self._serve_export
         try:
             if self._mesh.rank == 0:
@@ -128,6 +162,12 @@ class Keeper:
     def close(self) -> None:
         self._staging, self._last_words = Staging(), None
         TERMINATION.release(self)
+
+    def _claim(self, root: Path) -> None:
+        """Engines that work side by side would prune and resume each other's checkpoints."""
+        if self._number in self._strangers.get(root, ()):
+            raise CheckpointError(f"Another engine has saved to {root}; give each its own folder.")
+        self._strangers[root] = set(range(Keeper._made)) - {self._number}
 
     def _begin(self, root: Path) -> Path:
         try:
@@ -145,18 +185,23 @@ class Keeper:
             )
         return choices[0]
 
-    def _describe_run(self, snapshot: Snapshot, extra: Any) -> None:
+    def _describe_run(self, snapshot: Snapshot, extra: Any, as_of: int) -> None:
         rank, fragment = self._mesh.rank, snapshot.fragment
         fragment["optimizers"] = save_optimizers(
             self._optimizers, snapshot, self._state.writes, rank == 0
         )
-        fragment["random"] = [snapshot.encode(random_state(self._mesh.device), f"random/{rank}")]
+        generators = snapshot.encode(random_state(self._mesh.device), f"random/{rank}")
+        fragment["random"] = [{"place": {"data": rank}, "state": generators}]
+        extra = (
+            extra() if inspect.isroutine(extra) else extra
+        )  # on every rank: it may be collective
         if rank == 0:
-            states = [scheduler.state_dict() for scheduler in self._schedulers]
+            states = [schedule_state(scheduler) for scheduler in self._schedulers]
             fragment["schedulers"] = snapshot.encode(states, "scheduler")
             fragment["progress"] = self._updater.progress()
             fragment["data"] = self._positions.state()
             fragment["extra"] = snapshot.encode(extra, "extra")
+            fragment["extra_step"], fragment["run"] = as_of, self._run
             fragment["scheduler_classes"] = [type(each).__name__ for each in self._schedulers]
 
     def _resume(self, checkpoint: Checkpoint, weights_only: bool, strict: bool) -> Any:
@@ -172,8 +217,19 @@ class Keeper:
         self._state.fill(names, copies)
         self._state.set_extra_state(extra_state)
         restore_run()
+        if whole_run and extra is not None and manifest["extra_step"] != self._updater.steps:
+            warnings.warn(
+                f"SIGTERM saved step {self._updater.steps} with the `extra` of step "
+                f"{manifest['extra_step']}. Give save() a function as `extra` to keep it current.",
+                stacklevel=2,
+            )
+        root = checkpoint.directory.parent
+        self._strangers.get(root, set()).discard(self._number)
+        self._passed_over = set(
+            takewhile(checkpoint.directory.__ne__, folder.checkpoints(root)[::-1])
+        )
         self._updater.statistics.remember()
-        self._state.note_saved(checkpoint.directory.parent, manifest, self._state.changes(names))
+        self._state.note_saved(root, manifest, self._state.changes(names))
         return extra
 
     def _plan_run(self, checkpoint: Checkpoint) -> Callable[[], None]:
@@ -186,7 +242,7 @@ class Keeper:
             )
         restore_optimizers = plan_optimizers(self._optimizers, checkpoint)
         schedules = checkpoint.decode(manifest["schedulers"])
-        generators = checkpoint.decode(manifest["random"][rank % len(manifest["random"])])
+        generators = checkpoint.decode(manifest["random"][rank % len(manifest["random"])]["state"])
 
         def restore() -> None:
             # A rank that the saving job lacked keeps its own seed, if the script gave it one.
@@ -197,9 +253,10 @@ class Keeper:
                 set_random_state(generators, self._mesh.device)
             restore_optimizers()
             for scheduler, state in zip(self._schedulers, schedules, strict=True):
-                scheduler.load_state_dict(state)
+                set_schedule_state(scheduler, state)
             self._updater.resume(manifest["progress"])
             self._positions.resume(manifest["data"])
+            self._run = manifest["run"]
 
         return restore
 
@@ -211,7 +268,12 @@ class Keeper:
 
     def _adopt(self, root: Path, extra: Any, keep: int | None) -> None:
         if self._optimizers.all:
-            self._last_words = root, extra, keep
+            self._last_words = (
+                root,
+                extra,
+                keep,
+                None if inspect.isroutine(extra) else self._updater.steps,
+            )
             TERMINATION.defer_for(self)
 
     def _read(self, name: str) -> Tensor:

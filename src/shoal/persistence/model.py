@@ -24,7 +24,8 @@ class ModelState:
         self._model, self._sharding, self._mesh = model, sharding, mesh
         self.slots = {plain_name(slot.record.name): slot for slot in sharding.custody.weights.slots}
         # Where each frozen weight already lies on disk, and its count of changes at that time.
-        self._on_disk: dict[str, tuple[Path, int, dict[str, Any]]] = {}
+        self._on_disk: dict[str, tuple[int, dict[str, Any]]] = {}
+        self._stamps: dict[Path, object] = {}  # of those files
 
     def buffers(self) -> dict[str, Tensor]:
         return {plain_name(name): each for name, each in named_persistent_buffers(self._model)}
@@ -52,14 +53,13 @@ class ModelState:
 
     def already_saved(self, root: Path) -> dict[str, Any]:
         """The manifest's entries for the frozen weights that this folder has, unchanged."""
-        unchanged = {
+        intact = {path for path, stamp in self._stamps.items() if folder.stamp(path) == stamp}
+        return {
             name: entry
-            for name, (where, changes, entry) in self._on_disk.items()
-            if where == root and changes == self.slots[name].changes
+            for name, (changes, entry) in self._on_disk.items()
+            if changes == self.slots[name].changes
+            and {root / file for file in folder.files_of([entry])} <= intact
         }
-        files = {name: folder.files_of({"tensors": {name: e}}) for name, e in unchanged.items()}
-        present = {file for file in set().union(*files.values()) if (root / file).is_file()}
-        return {name: entry for name, entry in unchanged.items() if files[name] <= present}
 
     def changes(self, names: Iterable[str]) -> dict[str, int]:
         return {name: self.slots[name].changes for name in names if name in self.slots}
@@ -67,10 +67,12 @@ class ModelState:
     def note_saved(self, root: Path, manifest: folder.Manifest, changes: dict[str, int]) -> None:
         entries = {name: manifest["tensors"].get(f"model/{name}") for name in changes}
         self._on_disk = {
-            name: (root, changes[name], entry)
+            name: (changes[name], entry)
             for name, entry in entries.items()
             if entry and entry["pieces"] and "/" in entry["pieces"][0]["file"]
         }
+        files = folder.files_of(entry for _, entry in self._on_disk.values())
+        self._stamps = {root / file: folder.stamp(root / file) for file in files}
 
     def save(self, snapshot: Snapshot, saved: Container[str]) -> None:
         trained = self._sharding.optimizers.pieces
@@ -84,7 +86,7 @@ class ModelState:
             for name in model["buffers"]:
                 snapshot.add_whole(f"model/{name}", buffers[name])
             extras = {
-                name: each.get_extra_state() for name, each in self._with_extra_state().items()
+                name: each.get_extra_state() for name, each in self.with_extra_state().items()
             }
             snapshot.fragment["model"] = model | {
                 "extra_state": snapshot.encode(extras, "extra_state")
@@ -137,11 +139,11 @@ class ModelState:
         self._sharding.loaded([self.slots[name] for name in names if name in self.slots], names)
 
     def set_extra_state(self, extras: dict[str, Any]) -> None:
-        for name, module in self._with_extra_state().items():
+        for name, module in self.with_extra_state().items():
             if name in extras:
                 module.set_extra_state(extras[name])
 
-    def _with_extra_state(self) -> dict[str, nn.Module]:
+    def with_extra_state(self) -> dict[str, nn.Module]:
         return {
             plain_name(f"{name}."): module
             for name, module in self._model.named_modules()
@@ -173,6 +175,9 @@ class ModelState:
                 if stored[alias] not in (None, shapes[name])
             ]
         }
+        if not strict:  # a tensor of another shape, such as a resized head, keeps its values
+            found = {n: alias for n, alias in found.items() if stored[alias] in (None, shapes[n])}
+            problems = {} if found else problems
         if strict or not found:
             known = {alias for each in aliases.values() for alias in each}
             problems["missing"] = [n for n in aliases if n not in found and n not in not_needed]

@@ -54,7 +54,14 @@ def save_optimizers(
         counts = {k: v for k, v in vars(optimizer).items() if type(v) in (int, float, bool)}
         counts.pop("_opt_called", None)
         kind = type(optimizer).__name__
-        saved.append({"class": kind, "groups": groups, "attributes": counts, "state": state})
+        saved.append(
+            {
+                "class": kind,
+                "groups": groups,
+                "attributes": snapshot.encode(counts, path),
+                "state": state,
+            }
+        )
     return saved
 
 
@@ -83,9 +90,16 @@ def plan_optimizers(optimizers: Optimizers, checkpoint: Checkpoint) -> Callable[
                     _fetch_slice if sliced else _fetch_whole, checkpoint, slot, old, copies
                 )
                 states[piece] = _placed(checkpoint.decode(state, fetch), optimizer, piece.device)
-        updates += [(optimizer.state, states), (vars(optimizer), entry["attributes"])]
+        updates += [
+            (optimizer.state, states),
+            (vars(optimizer), checkpoint.decode(entry["attributes"])),
+        ]
         for group, stored in zip(optimizer.param_groups, entry["groups"], strict=True):
-            updates.append((group, checkpoint.decode(stored["options"])))
+            options = checkpoint.decode(stored["options"])
+            # A rate that is a tensor keeps its device, and its place in a captured graph.
+            held = [k for k in options if torch.is_tensor(group.get(k)) and not group[k].dim()]
+            copies += [(group[key], torch.as_tensor(options.pop(key))) for key in held]
+            updates.append((group, options))
 
     def apply() -> None:
         for destination, values in copies:

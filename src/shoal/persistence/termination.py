@@ -14,6 +14,7 @@ class _Termination:
         self.requested = False
         self._owners: weakref.WeakSet[Any] = weakref.WeakSet()
         self._previous: Any = signal.SIG_DFL
+        self._chaining = False  # a user's handler may call this one in turn
 
     def defer_for(self, owner: object) -> None:
         self._owners.add(owner)
@@ -28,8 +29,12 @@ class _Termination:
 
     def _handle(self, number: int, frame: Any) -> None:
         self.requested = bool(self._owners)
-        if callable(self._previous):
-            self._previous(number, frame)
+        if callable(self._previous) and not self._chaining:
+            self._chaining = True
+            try:
+                self._previous(number, frame)
+            finally:
+                self._chaining = False
         elif not self._owners and self._previous != signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)

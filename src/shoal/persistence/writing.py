@@ -13,7 +13,7 @@ from pathlib import Path
 from shoal.checkpoint import folder
 from shoal.checkpoint.snapshot import Snapshot, merge
 from shoal.comm.transport import Paired
-from shoal.errors import CheckpointError, PeerError
+from shoal.errors import CheckpointError
 
 
 class Saving(Future[Path]):
@@ -22,7 +22,6 @@ class Saving(Future[Path]):
     def __init__(
         self,
         snapshot: Snapshot,
-        keep: int | None,
         line: Paired,
         tag: int,
         on_published: Callable[[folder.Manifest], None],
@@ -31,7 +30,7 @@ class Saving(Future[Path]):
         self.set_running_or_notify_cancel()
         self._seen = False
         self._snapshot, self._line, self._tag = snapshot, line, tag
-        self._keep, self._on_published = keep, on_published
+        self._on_published = on_published
         atexit.register(self._fail_exit)
         threading.Thread(target=self._run, name="shoal-save").start()  # Python waits for it at exit
 
@@ -59,8 +58,8 @@ class Saving(Future[Path]):
         directory = self._snapshot.directory
         try:
             cause = self._write_everywhere()
-        except PeerError as error:
-            cause = str(error)
+        except Exception as error:
+            cause = str(error) or repr(error)
         del self._snapshot, self._on_published
         if cause:
             self.set_exception(
@@ -77,14 +76,13 @@ class Saving(Future[Path]):
         line, snapshot = self._line, self._snapshot
         try:
             snapshot.write()
-            report = snapshot.fragment
+            report = json.dumps(snapshot.fragment)
         except Exception as error:
-            report = {"failure": f"Rank {line.rank}: {error}"}
-        reports = line.collect(json.dumps(report).encode(), self._tag, at=[0])
+            report = json.dumps({"failure": f"Rank {line.rank}: {error}"})
+        reports = line.collect(report.encode(), self._tag, at=[0])
         cause = self._publish([json.loads(each) for each in reports]) if line.rank == 0 else ""
-        return line.collect(cause.encode(errors="replace"), self._tag, at=range(line.size))[
-            0
-        ].decode()
+        causes = line.collect(cause.encode(errors="replace"), self._tag, at=range(line.size))
+        return causes[0].decode()
 
     def _publish(self, reports: list[folder.Manifest]) -> str:
         directory = self._snapshot.directory
@@ -96,7 +94,6 @@ class Saving(Future[Path]):
             with suppress(OSError):  # on a full disk, the next try needs this room
                 folder.abandon(directory)
             return str(error) or repr(error)
-        self._on_published(manifest)
         with suppress(OSError):  # the checkpoint is safe, and the next save tidies again
-            folder.tidy(directory, self._keep)
+            self._on_published(manifest)
         return ""
