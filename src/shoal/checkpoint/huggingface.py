@@ -91,7 +91,7 @@ def base_name(model: nn.Module, name: str) -> str | None:
 
 
 def check_adapter_is_independent(model: nn.Module) -> None:
-    """DoRA, PiSSA and the like start from the base weights, which a load would change under them."""
+    """DoRA, PiSSA and the like start from the base weights, which a load would change."""
     inner = _unwrapped(model)
     for config in inner.peft_config.values() if _is_peft(inner) else ():
         start = getattr(config, "init_lora_weights", True)

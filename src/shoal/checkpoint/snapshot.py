@@ -1,9 +1,7 @@
 """One rank's part of a checkpoint: copied while training waits, and written while it goes on."""
 
 import math
-import mmap
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,10 +24,7 @@ class Staging:
 
     def take(self, size: int) -> Tensor:
         if size > len(self._bytes):
-            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):  # only Linux has huge pages to ask for
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            self._bytes = torch.frombuffer(memory, dtype=torch.uint8)
+            self._bytes = self._bytes.new_empty(size)
         return self._bytes
 
 
