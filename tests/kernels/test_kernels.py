@@ -79,7 +79,7 @@ def test_embedding(mode, padding):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize(("queries", "keys"), [(5, 9), (300, 300)])
+@pytest.mark.parametrize(("queries", "keys"), [(5, 9), (250, 250), (300, 300)])
 def test_attention_is_as_accurate_as_the_fused_kernel(causal, queries, keys):
     torch.manual_seed(0)
     shapes = (2, 3, queries, 16), (2, 3, keys, 16), (2, 3, keys, 16)

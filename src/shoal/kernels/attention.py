@@ -4,7 +4,7 @@ The precision is the fused kernel's: scores and their gradient in fp32, the rest
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _LONGEST = 512  # beyond it the fused kernel is as fast, and needs less memory
+_LONGEST_KEPT = 256  # up to it, the probabilities are small beside a layer's activations
 _PIECE = 1 << 18  # scores made at a time, so that they stay in the cache
 
 
@@ -27,9 +28,10 @@ def _probabilities(query: Tensor, key: Tensor, causal: bool, scale: float) -> Te
     return torch.baddbmm(bias, query.float(), key.float().mT, alpha=scale).softmax(-1)
 
 
-def _pieces(query: Tensor, key: Tensor, *others: Tensor) -> Any:
-    heads = max(_PIECE // (query.shape[1] * key.shape[1]), 1)
-    return zip(*(each.split(heads) for each in (query, key, *others)), strict=True)
+def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """A few heads at a time. The queries and the keys come first."""
+    heads = max(_PIECE // (tensors[0].shape[1] * tensors[1].shape[1]), 1)
+    return zip(*(each.split(heads) for each in tensors), strict=True)
 
 
 class _Attention(torch.autograd.Function):
@@ -37,21 +39,26 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float
     ) -> Tensor:
-        ctx.save_for_backward(query, key, value)
         ctx.options = causal, scale
         result = value.new_empty(*query.shape[:2], value.shape[2])
+        kept = []
         for q, k, v, out in _pieces(query, key, value, result):
-            torch.bmm(_probabilities(q, k, causal, scale).to(v.dtype), v, out=out)
+            weights = _probabilities(q, k, causal, scale)
+            torch.bmm(weights.to(v.dtype), v, out=out)
+            if key.shape[1] <= _LONGEST_KEPT:
+                kept.append(weights)
+        ctx.save_for_backward(query, key, value, *kept)
         return result
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        results = [torch.empty_like(each) for each in ctx.saved_tensors]
+        operands, kept = ctx.saved_tensors[:3], list(ctx.saved_tensors[3:])
+        results = [torch.empty_like(each) for each in operands]
         scale = ctx.options[1]
         with torch.autocast("cpu", enabled=False):
-            for q, k, v, g, dq, dk, dv in _pieces(*ctx.saved_tensors, gradient, *results):
-                weights = _probabilities(q, k, *ctx.options)
+            for q, k, v, g, dq, dk, dv in _pieces(*operands, gradient, *results):
+                weights = kept.pop(0) if kept else _probabilities(q, k, *ctx.options)
                 torch.bmm(weights.to(v.dtype).mT, g, out=dv)
                 of_weights = torch.bmm(g.float(), v.float().mT)
                 of_scores = torch._softmax_backward_data(of_weights, weights, -1, weights.dtype)
