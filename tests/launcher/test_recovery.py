@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 import shoal
 from shoal.launcher.failures import first_failure
@@ -117,3 +118,18 @@ def test_ranks_find_each_other_from_srun_variables_alone(tmp_path):
     ]
     assert "on 2 ranks" in ranks[0].communicate(timeout=60)[0]
     assert [rank.wait() for rank in ranks] == [0, 0]
+
+
+def test_a_save_on_rank_zero_before_a_barrier_ends_the_job_in_seconds(tmp_path):
+    def body():
+        engine = Twins(config_of()).engine
+        if engine.data_rank == 0:
+            (tmp_path / "began").touch()
+            engine.save(tmp_path)
+        torch.distributed.barrier()
+
+    with pytest.raises(
+        shoal.ShoalError, match=r"rank 0: save; rank 1: torch\.distributed\.barrier"
+    ):
+        shoal.launch(body, 2)
+    assert time.time() - (tmp_path / "began").stat().st_mtime < 20  # and not Config.timeout

@@ -379,17 +379,15 @@ def test_function_transforms_equal_one_process(some_layout):
     some_layout.run(lambda config: Twins(config, model).train(2, regression, loss_fn) and None)
 
 
-def test_a_stock_moving_average_follows_a_bf16_model(some_layout):
+def test_a_moving_average_in_fp32_follows_a_bf16_model(some_layout):
     def body(config):
-        twins, utilities = Twins(config), torch.optim.swa_utils
-        average = utilities.get_ema_multi_avg_fn(0.5)
-        means = {
-            m: utilities.AveragedModel(m, multi_avg_fn=average) for m in (twins.model, twins.plain)
-        }
+        twins = Twins(config)
+        means = {model: copy.deepcopy(model) for model in (twins.model, twins.plain)}
         for _ in range(3):
             twins.train(1)
-            for model, mean in means.items():
-                mean.update_parameters(model)
+            with torch.no_grad():
+                for model, mean in means.items():
+                    torch._foreach_lerp_(list(mean.parameters()), list(model.parameters()), 0.5)
         assert_close(*(mean.state_dict() for mean in means.values()), **twins.tolerance)
 
     some_layout.run(body, precision="bf16")

@@ -33,6 +33,9 @@ class _Links:
         self.roll_calls: dict[str, tuple[Paired, Register]] = {}  # by Config.transport
         self.host: Host | None = None
 
+    def waiting(self) -> str:
+        return "".join(register.waiting for _, register in list(self.roll_calls.values()))
+
 
 _LINKS: weakref.WeakKeyDictionary[object, _Links] = weakref.WeakKeyDictionary()
 
@@ -59,7 +62,13 @@ class Mesh:
             raise ConfigError("Config(transport=...) differs between the ranks.")
         if self._links.host is None and self.size > 1:
             self._links.host = Host(self.rank, self._gloo.share)
-            start_watchdog(self.rank, self._links.host.hosts, self._gloo.share)
+            links = weakref.ref(self._links)  # the thread must not keep groups alive at exit
+            start_watchdog(
+                self.rank,
+                self._links.host.hosts,
+                self._gloo.share,
+                lambda: alive.waiting() if (alive := links()) else "",
+            )
         # For background threads. A slow disk is no fault, and the watchdog sees a frozen rank.
         self.side_line = Paired(self._group("gloo", self._world, "side"), _A_DAY)
         if config.transport not in self._links.roll_calls:

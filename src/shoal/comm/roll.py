@@ -50,6 +50,7 @@ class Register:
         default_factory=weakref.WeakValueDictionary
     )
     opened: int = 0
+    waiting: str = ""  # the call or request that this rank has posted
     broken: str = ""  # why the ranks can no longer be trusted to be in step
 
 
@@ -124,10 +125,13 @@ class Roll:
         message = _encode(mine)
         mine = _decode(message)
         while True:
+            self._register.waiting = mine.verb
             try:
                 entries = [_decode(each) for each in self.share(message, _ENTRY_TAG)]
             except PeerError as error:
                 raise PeerError(f"{error} This rank was waiting in {mine.verb}.") from None
+            finally:
+                self._register.waiting = ""
             first = min(entries)
             if first.kind == _FAILURE:
                 rank, cause = next(pair for pair in enumerate(self.share_json("")) if pair[1])

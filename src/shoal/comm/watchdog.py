@@ -2,10 +2,12 @@
 
 Each rank's thread sends a pulse to the next rank in a ring, and listens for the one before. The
 rank that hears nothing exits, since its own thread may be stuck in a call that cannot be
-interrupted. The others then lose their connections to it.
+interrupted. The others then lose their connections to it. The same ends a stalemate between a roll
+call and the script's own barrier, as in `if rank == 0: engine.save(...)` with a barrier after it.
 """
 
 import atexit
+import inspect
 import json
 import os
 import secrets
@@ -17,17 +19,31 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+import torch.distributed as dist
 
 from shoal.comm import network
 
 SILENCE = 25  # pulses missed, one a second; counted, so that suspending a whole job is harmless
+_STALEMATE = 5  # pulses, with one rank in a roll call and its neighbour in a barrier
 _CONNECT_TIMEOUT = 5.0
 
 
-def start_watchdog(rank: int, hosts: list[object], share: Callable[[bytes], list[bytes]]) -> None:
-    """Every rank calls this. Where the ring cannot be closed, nobody is watched."""
+class _Neighbour(NamedTuple):
+    rank: int
+    host: str
+    pid: int | None  # if it is on this host
+
+
+def start_watchdog(
+    rank: int,
+    hosts: list[object],
+    share: Callable[[bytes], list[bytes]],
+    waiting: Callable[[], str],
+) -> None:
+    """Every rank calls this. `waiting` names the roll call that this rank is in, if any."""
     address = network.LOOPBACK if len(set(hosts)) == 1 else _address()
     with network.listen(address) as listener:
         token = secrets.token_hex(16)
@@ -50,11 +66,13 @@ def start_watchdog(rank: int, hosts: list[object], share: Callable[[bytes], list
             f"Rank {watched} cannot reach rank {rank}'s watchdog, and is not watched.", stacklevel=2
         )
     name, pid = everyones[watched][3:]
-    verdict = (
-        f"Rank {watched} on {name} has shown no sign of life for {SILENCE} s: it is frozen, or its "
-        "host or the network to it is down."
+    neighbour = _Neighbour(watched, name, pid if hosts[watched] == hosts[rank] else None)
+    lines = (
+        outgoing,
+        incoming,
+        neighbour,
+        lambda: f"rank {rank}: {call}" if (call := waiting()) else "",
     )
-    lines = outgoing, incoming, verdict, pid if hosts[watched] == hosts[rank] else None
     threading.Thread(target=_watch, args=lines, name="shoal-watchdog", daemon=True).start()
     if outgoing is not None:
         atexit.register(outgoing.close)  # a rank that has left is not frozen
@@ -67,23 +85,49 @@ def _address() -> str:
 
 
 def _watch(
-    outgoing: socket.socket | None, incoming: socket.socket | None, verdict: str, pid: int | None
+    outgoing: socket.socket | None,
+    incoming: socket.socket | None,
+    neighbour: _Neighbour,
+    waiting: Callable[[], str],
 ) -> None:
-    missed, work = 0, None
-    while missed < SILENCE:
+    missed, stuck, work = 0, 0, None
+    while missed < SILENCE and stuck < _STALEMATE:
         if outgoing is not None:
             with suppress(OSError):
-                outgoing.send(b"\0")
+                outgoing.send(bytes([_in_barrier()]))
         time.sleep(1)
         if incoming is not None:
             try:
                 incoming.setblocking(False)
-                incoming, missed = incoming if incoming.recv(4096) else None, 0
+                pulses = incoming.recv(4096)
             except BlockingIOError:
-                missed += work == (work := _work_done(pid))
+                missed += work == (work := _work_done(neighbour.pid))
+                continue
             except OSError:
-                incoming = None
-    _end(verdict)
+                pulses = b""
+            incoming, missed = incoming if pulses else None, 0
+            stuck = stuck + 1 if pulses.endswith(b"\1") and waiting() else 0
+    if missed:
+        _end(
+            f"PeerError: Rank {neighbour.rank} on {neighbour.host} has shown no sign of life for "
+            f"{SILENCE} s: it is frozen, or its host or the network to it is down."
+        )
+    _end(
+        f"MismatchError: The ranks are in different calls ({waiting()}; rank {neighbour.rank}: "
+        "torch.distributed.barrier). Every rank must make the first of these; or, to read weights "
+        "on one rank, do so inside engine.gathered()."
+    )
+
+
+def _in_barrier() -> bool:
+    """Whether this rank waits for all others where the roll call cannot reach it."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    barrier = inspect.unwrap(dist.barrier).__code__
+    return (
+        frame is not None
+        and frame.f_code is barrier
+        and frame.f_locals["group"] in (None, dist.group.WORLD)
+    )
 
 
 def _work_done(pid: int | None) -> object:
@@ -96,7 +140,7 @@ def _work_done(pid: int | None) -> object:
 
 
 def _end(verdict: str) -> None:
-    message = f"shoal.errors.PeerError: {verdict}"
+    message = f"shoal.errors.{verdict}"
     try:
         Path(os.environ["SHOAL_VERDICT_FILE"]).write_text(message)  # the launcher shows it once
     except (KeyError, OSError):
