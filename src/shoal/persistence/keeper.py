@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import secrets
 import signal
 import sys
 import warnings
@@ -17,18 +16,15 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.checkpoint import export, folder, huggingface
-from shoal.checkpoint.files import checksum, raw
 from shoal.checkpoint.reader import Checkpoint
 from shoal.checkpoint.snapshot import Snapshot, Staging
 from shoal.checkpoint.weights_file import weight_files
 from shoal.comm.mesh import Mesh
 from shoal.comm.roll import Entry, agreed
 from shoal.data.position import Positions
-from shoal.data.random_state import random_state, set_random_state
 from shoal.errors import CheckpointError, by_rank, listing
 from shoal.persistence.model import ModelState
-from shoal.persistence.optimizers import plan_optimizers, save_optimizers
-from shoal.persistence.schedulers import schedule_state, set_schedule_state
+from shoal.persistence.run import RunState
 from shoal.persistence.termination import TERMINATION
 from shoal.persistence.writing import Saving
 from shoal.zero.sharding import Sharding
@@ -51,12 +47,12 @@ class Keeper:
     ) -> None:
         self._model, self._state = model, ModelState(model, sharding, mesh)
         self._optimizers, self._weights = sharding.optimizers, sharding.custody.weights
-        self._updater, self._schedulers, self._positions = updater, schedulers, positions
+        self._updater = updater
+        self._run = RunState(sharding.optimizers, schedulers, updater, positions, mesh)
         self._mesh, self._roll = mesh, mesh.roll
         self._staging = Staging()
         self._saving: Saving | None = None
         self._last_words: tuple[Path, Any, int | None, int | None] | None = None  # SIGTERM's save
-        self._run = secrets.token_hex(8)  # rank 0's names the run, and a resumed run keeps it
         self._stopping = False
         self._passed_over: set[Path] = set()
         self._number, Keeper._made = Keeper._made, Keeper._made + 1
@@ -90,7 +86,8 @@ class Keeper:
         snapshot = Snapshot(root / choice, self._mesh.rank)
         snapshot.fragment["tensors"] |= {f"model/{name}": entry for name, entry in saved.items()}
         self._state.save(snapshot, set(reused))
-        self._describe_run(snapshot, extra, self._updater.steps if as_of is None else as_of)
+        self._run.save(snapshot, self._state.writes)
+        self._save_extra(snapshot, extra, as_of)
         snapshot.take(self._staging)
         self._roll.meet("the snapshot")  # a rank that could not take one must not be waited for
         changes = self._state.changes(self._state.slots)
@@ -185,24 +182,13 @@ class Keeper:
             )
         return choices[0]
 
-    def _describe_run(self, snapshot: Snapshot, extra: Any, as_of: int) -> None:
-        rank, fragment = self._mesh.rank, snapshot.fragment
-        fragment["optimizers"] = save_optimizers(
-            self._optimizers, snapshot, self._state.writes, rank == 0
-        )
-        generators = snapshot.encode(random_state(self._mesh.device), f"random/{rank}")
-        fragment["random"] = [{"place": {"data": rank}, "state": generators}]
+    def _save_extra(self, snapshot: Snapshot, extra: Any, as_of: int | None) -> None:
         extra = (
             extra() if inspect.isroutine(extra) else extra
         )  # on every rank: it may be collective
-        if rank == 0:
-            states = [schedule_state(scheduler) for scheduler in self._schedulers]
-            fragment["schedulers"] = snapshot.encode(states, "scheduler")
-            fragment["progress"] = self._updater.progress()
-            fragment["data"] = self._positions.state()
-            fragment["extra"] = snapshot.encode(extra, "extra")
-            fragment["extra_step"], fragment["run"] = as_of, self._run
-            fragment["scheduler_classes"] = [type(each).__name__ for each in self._schedulers]
+        if self._mesh.rank == 0:
+            snapshot.fragment["extra"] = snapshot.encode(extra, "extra")
+            snapshot.fragment["extra_step"] = self._updater.steps if as_of is None else as_of
 
     def _resume(self, checkpoint: Checkpoint, weights_only: bool, strict: bool) -> Any:
         """Everything is checked, on all ranks, before anything changes."""
@@ -212,7 +198,7 @@ class Keeper:
             [manifest["model"]["extra_state"], manifest["extra"]]
         )
         whole_run = bool(self._optimizers.all) and not weights_only
-        restore_run = self._plan_run(checkpoint) if whole_run else lambda: None
+        restore_run = self._run.plan(checkpoint) if whole_run else lambda: None
         self._roll.meet("the check of the checkpoint")
         self._state.fill(names, copies)
         self._state.set_extra_state(extra_state)
@@ -231,34 +217,6 @@ class Keeper:
         self._updater.statistics.remember()
         self._state.note_saved(root, manifest, self._state.changes(names))
         return extra
-
-    def _plan_run(self, checkpoint: Checkpoint) -> Callable[[], None]:
-        manifest, rank = checkpoint.manifest, self._mesh.rank
-        ours = [type(each).__name__ for each in self._schedulers]
-        if ours != manifest["scheduler_classes"]:
-            raise CheckpointError(
-                f"{checkpoint.directory} has the schedulers {manifest['scheduler_classes']}, not "
-                f"{ours}. To load the weights alone, pass weights_only=True."
-            )
-        restore_optimizers = plan_optimizers(self._optimizers, checkpoint)
-        schedules = checkpoint.decode(manifest["schedulers"])
-        generators = checkpoint.decode(manifest["random"][rank % len(manifest["random"])]["state"])
-
-        def restore() -> None:
-            # A rank that the saving job lacked keeps its own seed, if the script gave it one.
-            seeded_alike = (
-                len(set(self._roll.share(checksum(raw(torch.get_rng_state())).encode()))) == 1
-            )
-            if rank < len(manifest["random"]) or seeded_alike:
-                set_random_state(generators, self._mesh.device)
-            restore_optimizers()
-            for scheduler, state in zip(self._schedulers, schedules, strict=True):
-                set_schedule_state(scheduler, state)
-            self._updater.resume(manifest["progress"])
-            self._positions.resume(manifest["data"])
-            self._run = manifest["run"]
-
-        return restore
 
     def _from_hub(self, source: str, missing_ok: bool) -> list[Path]:
         could_be_a_name = not os.path.exists(source) and not source.startswith((".", "/", "~"))
