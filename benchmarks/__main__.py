@@ -1,14 +1,10 @@
 """Runs the contenders in turn, each in fresh processes, and prints a Markdown table."""
 
 import argparse
-import os
 import statistics
-import sys
-import warnings
 from collections import defaultdict
 from fnmatch import fnmatch
 from importlib.metadata import version
-from pathlib import Path
 
 import shoal
 from benchmarks.contenders import CONTENDERS
@@ -28,12 +24,6 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=1, help="times that each contender runs")
     parser.add_argument("--clip-norm", type=float)
     return parser.parse_args()
-
-
-def quietly(*arguments: object) -> Measurement:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # DeepSpeed logs there
-    warnings.simplefilter("ignore", FutureWarning)  # the peers use names that torch deprecates
-    return measure(*arguments)
 
 
 def table(runs: dict[str, list[Measurement]]) -> str:
@@ -68,15 +58,13 @@ def table(runs: dict[str, list[Measurement]]) -> str:
 def main() -> None:
     options = parse()
     names = [name for name in CONTENDERS if any(fnmatch(name, each) for each in options.only)]
-    # DeepSpeed looks for ninja on the PATH.
-    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     print(f"{options.ranks} ranks, torch {version('torch')}, clip_norm {options.clip_norm}")
     for model in options.models:
         for precision in options.precisions:
             runs: dict[str, list[Measurement]] = defaultdict(list)
             for name in names * options.rounds:
                 job = (name, model, precision, options.clip_norm, options.steps)
-                runs[name].append(shoal.launch(quietly, options.ranks, *job)[0])
+                runs[name].append(shoal.launch(measure, options.ranks, *job)[0])
             print(f"\n### {model}, {precision}\n\n{table(runs)}", flush=True)
 
 

@@ -4,10 +4,8 @@ import argparse
 import os
 import shutil
 import statistics
-import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import shoal
-from benchmarks.contenders import Setting, adamw, deepspeed_engine, fully_sharded
+from benchmarks.contenders import Setting, accommodate_peers, adamw, deepspeed_engine, fully_sharded
 from benchmarks.workloads import WORKLOADS, next_token_loss
 
 SETTING = Setting(WORKLOADS["gpt"], "bf16", None, torch.device("cpu"))
@@ -82,8 +80,7 @@ CONTENDERS = {"disk": _disk, "deepspeed-3": _deepspeed, "dcp-async": _dcp, "shoa
 
 
 def measure(name: str, scratch: Path, repeats: int) -> list[list[float]]:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # DeepSpeed logs there
-    warnings.simplefilter("ignore")
+    accommodate_peers()
     dist.init_process_group("gloo")
     model = SETTING.workload.build()
     count = sum(each.numel() for each in model.parameters())
@@ -118,7 +115,6 @@ def main() -> None:
     parser.add_argument("--folder", help="on the disk to measure (default: the temporary folder)")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     options = parser.parse_args()
-    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     print("| | Stall, ms | Durable, ms | Load, ms | Bytes a parameter | First stall, ms |")
     print("|---|--:|--:|--:|--:|--:|")
     for name in options.only:

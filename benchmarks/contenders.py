@@ -1,8 +1,12 @@
 """Each contender, set up as its own documentation advises, as a function that takes one step."""
 
+import os
+import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +34,13 @@ class Contender:
     prepare: Callable[[nn.Module, Setting], Step]
     stage: int | None
     is_peer: bool = False
+
+
+def accommodate_peers() -> None:
+    """In a rank: DeepSpeed wants ninja on the PATH, and the peers' chatter would bury the table."""
+    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    warnings.simplefilter("ignore")
 
 
 def adamw(model: nn.Module) -> torch.optim.Optimizer:

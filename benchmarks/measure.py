@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from benchmarks.contenders import CONTENDERS, Setting
+from benchmarks.contenders import CONTENDERS, Setting, accommodate_peers
 from benchmarks.workloads import WORKLOADS
 
 WARM_UP_STEPS = 3
@@ -58,6 +58,7 @@ def _from_all_ranks(value: float) -> list[float]:
 def measure(
     contender: str, model: str, precision: str, clip_norm: float | None, steps: int
 ) -> Measurement:
+    accommodate_peers()
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:

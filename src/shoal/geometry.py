@@ -36,8 +36,8 @@ def sliced_layout(sizes: Sequence[int], ranks: int) -> Layout:
     offsets, end = [], 0
     for size in sizes:
         offsets.append(end)
-        end += _round_up(size, ALIGNMENT)
-    return Layout(tuple(offsets), even_bounds(_round_up(end, ALIGNMENT * ranks), ranks))
+        end += round_up(size, ALIGNMENT)
+    return Layout(tuple(offsets), even_bounds(round_up(end, ALIGNMENT * ranks), ranks))
 
 
 def whole_layout(sizes: Sequence[int], loads: list[int]) -> Layout:
@@ -51,7 +51,7 @@ def whole_layout(sizes: Sequence[int], loads: list[int]) -> Layout:
     for indices in owned:
         for index in indices:
             offsets[index] = end
-            end += _round_up(sizes[index], ALIGNMENT)
+            end += round_up(sizes[index], ALIGNMENT)
         bounds.append(end)
     return Layout(tuple(offsets), tuple(bounds))
 
@@ -87,5 +87,5 @@ def overlap(
     return tuple(first), tuple(second)
 
 
-def _round_up(value: int, multiple: int) -> int:
+def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple

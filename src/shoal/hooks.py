@@ -1,9 +1,12 @@
 """Module hooks that belong to one model only."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 
 class Hook:
@@ -19,3 +22,23 @@ class Hook:
 
     def __reduce__(self) -> tuple[type["Hook"], tuple[()]]:
         return Hook, ()
+
+
+def around(
+    module: nn.Module, context: Callable[[], AbstractContextManager[object]]
+) -> list[RemovableHandle]:
+    """Run each forward pass of `module` inside `context()`."""
+    scopes: list[ExitStack] = []
+
+    def enter() -> None:
+        scopes.append(scope := ExitStack())
+        scope.enter_context(context())
+
+    def leave() -> None:
+        if scopes:  # it is empty if an earlier hook raised
+            scopes.pop().close()
+
+    return [
+        module.register_forward_pre_hook(Hook(enter), prepend=True),
+        module.register_forward_hook(Hook(leave), always_call=True),
+    ]

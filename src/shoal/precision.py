@@ -5,10 +5,9 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from shoal.config import Config
-from shoal.hooks import Hook
+from shoal.hooks import around
 from shoal.kernels import activation_kernels
 from shoal.structure import ROOT, Record, select
 
@@ -67,13 +66,7 @@ class Compute:
         self._config, self._device = config, device
         self._dtype = _DTYPES[config.precision]
         self._wanted = self._dtype is not None
-        self._entered: list[ExitStack] = []
-        self._handles: list[RemovableHandle] = []
-        if self._wanted:
-            self._handles = [
-                model.register_forward_pre_hook(Hook(self._enter), prepend=True),
-                model.register_forward_hook(Hook(self._leave), always_call=True),
-            ]
+        self._handles = around(model, self) if self._wanted else []
 
     def __call__(self) -> ExitStack:
         stack = ExitStack()
@@ -94,13 +87,6 @@ class Compute:
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
-
-    def _enter(self) -> None:
-        self._entered.append(self())
-
-    def _leave(self) -> None:
-        if self._entered:  # it is empty if an earlier hook raised
-            self._entered.pop().close()
 
 
 class LossScale:

@@ -1,6 +1,6 @@
 """A folder of checkpoints: their names, their manifests, and the order in which they come and go.
 
-A checkpoint's directory holds `unfinished` from its first moment. That file becomes the manifest
+A checkpoint's directory holds UNFINISHED from its first moment. That file becomes the manifest
 by one rename, and the manifest becomes it again before anything is deleted. So whenever a job is
 killed, each directory is either whole or plainly marked.
 """
@@ -121,11 +121,22 @@ def files_of(entries: Iterable[dict[str, Any]]) -> set[str]:
     return {piece["file"] for entry in entries for piece in entry["pieces"]}
 
 
+def stored_names(model: dict[str, Any]) -> dict[str, str]:
+    """For each name in a manifest's "model", ties included, the one its tensor is saved under."""
+    tensors = model["parameters"] | model["buffers"]
+    return {alias: name for name, aliases in tensors.items() for alias in (name, *aliases)}
+
+
+def _manifest_if_readable(directory: Path) -> Manifest:
+    with suppress(OSError, ValueError, CheckpointError):
+        return read_manifest(directory)
+    return {}
+
+
 def files_needed_by(directory: Path) -> set[str] | None:
     """None if its manifest cannot be read."""
-    with suppress(OSError, ValueError, CheckpointError):
-        return files_of(read_manifest(directory)["tensors"].values())
-    return None
+    manifest = _manifest_if_readable(directory)
+    return files_of(manifest["tensors"].values()) if manifest else None
 
 
 def locate(directory: Path, name: str) -> Path:
@@ -151,12 +162,6 @@ def discard(directory: Path) -> None:
         directory.rmdir()
 
 
-def _run_of(directory: Path) -> str | None:
-    with suppress(OSError, ValueError, CheckpointError):
-        return read_manifest(directory)["run"]
-    return None
-
-
 def tidy(current: Path, keep: int | None, passed_over: Container[Path]) -> None:
     """Once `current` is durable: drop older ones beyond `keep`, and frozen files that none needs.
 
@@ -165,7 +170,7 @@ def tidy(current: Path, keep: int | None, passed_over: Container[Path]) -> None:
     """
     root = current.parent
     if keep:
-        runs = {path: _run_of(path) for path in checkpoints(root)}
+        runs = {path: _manifest_if_readable(path).get("run") for path in checkpoints(root)}
         ours = [path for path in runs if runs[path] == runs[current]]
         counted = [path for path in ours[: ours.index(current) + 1] if path not in passed_over]
         for path in ours[: ours.index(counted[-keep:][0])]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from shoal.checkpoint import files, folder
 from shoal.checkpoint.codec import dtype_name, encode
 from shoal.errors import CheckpointError
+from shoal.geometry import round_up
 
 _LARGEST_PIECE = 32 << 20  # bytes; a reader must verify a whole piece to use any of it
 
@@ -73,7 +74,7 @@ class Snapshot:
     def take(self, staging: Staging) -> None:
         """Copy every tensor, so that training can go on."""
         pieces = [piece for file in self._pieces.values() for piece in file.values()]
-        sizes = [-(-piece.values.nbytes // 64) * 64 for piece in pieces]
+        sizes = [round_up(piece.values.nbytes, 64) for piece in pieces]
         memory = staging.take(sum(sizes))[: sum(sizes)]
         for piece, room in zip(pieces, memory.split(sizes), strict=False):
             values = piece.values

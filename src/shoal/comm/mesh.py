@@ -92,7 +92,6 @@ class Mesh:
     def close(self) -> None:
         for transport in (self.data, self.shards, self.replicas):
             transport.close()
-        self.roll.close()
         self._arena = None
 
     def _roll(self, kind: str) -> Roll:

@@ -3,8 +3,10 @@
 import ipaddress
 import os
 import socket
+from datetime import timedelta
 
 import psutil
+from torch.distributed import TCPStore
 
 LOOPBACK = "127.0.0.1"
 
@@ -39,3 +41,12 @@ def interface_environment(address: str) -> dict[str, str]:
     ]
     names = ["GLOO_SOCKET_IFNAME"] + ["NCCL_SOCKET_IFNAME"] * is_loopback(address)
     return {name: os.environ.get(name, found[0]) for name in names if found}
+
+
+def host_store(address: str, port: int = 0, timeout: timedelta = timedelta(minutes=5)) -> TCPStore:
+    """A store that listens on `address` alone. Left to itself, it listens on every interface."""
+    listener = listen(address, port)
+    port = listener.getsockname()[1]
+    return TCPStore(
+        address, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach()
+    )

@@ -23,9 +23,8 @@ from shoal.errors import CheckpointError, MismatchError, PeerCheckpointError, Pe
 
 _ENTRY = struct.Struct("<bqiid96s")
 _FAILURE, _REQUEST, _CALL = range(3)  # in order of precedence
-_ENTRY_TAG = (
-    1  # a rank that fails in the middle of an exchange must not be taken for its part of it
-)
+# A rank that fails in the middle of an exchange must not be taken for its part of it.
+_ENTRY_TAG = 1
 _FAILURE_PATIENCE = 5.0  # seconds; after that a failing rank reports its error alone
 
 

@@ -29,16 +29,15 @@ class Shared(Paired):
         on_host: dict[object, list[int]] = {}
         for rank in range(self.size):
             on_host.setdefault(host.hosts[self.ranks[rank]], []).append(rank)
-        self._hosts = list(on_host.values())
         self._here = on_host[host.hosts[self.ranks[self.rank]]]
-        self.shares_memory = len(self._hosts) == 1
+        self.shares_memory = len(on_host) == 1
         self._lines = {
             peer: host.lines[self.ranks[peer]] for peer in self._here if peer != self.rank
         }
         # The ranks elsewhere that this one relays for, and those elsewhere that relay for it.
         self._clients = [r for r in self.peers if _relay(r, self._here) == self.rank]
         self._relays = [
-            _relay(self.rank, ranks) for ranks in self._hosts if ranks is not self._here
+            _relay(self.rank, ranks) for ranks in on_host.values() if ranks is not self._here
         ]
         files = self._round(b"\0", [arena.file])[1]
         self._arenas = {self.rank: arena} | {peer: Arena(files[peer][0]) for peer in self._lines}

@@ -111,8 +111,7 @@ def _own_store(address: str, rank: int, timeout: timedelta) -> dist.Store:
     port = int(os.environ.get("MASTER_PORT") or 20000 + zlib.crc32(repr(job).encode()) % 10000)
     if rank or address != network.LOOPBACK:
         return dist.TCPStore(address, port, is_master=rank == 0, timeout=timeout)
-    listener = network.listen(address, port).detach()
-    return dist.TCPStore(address, port, is_master=True, timeout=timeout, master_listen_fd=listener)
+    return network.host_store(address, port, timeout)
 
 
 def _leave_world() -> None:

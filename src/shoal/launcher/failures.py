@@ -28,8 +28,8 @@ def first_failure(
         return told[0]
     if verdicts := sorted(folder.glob("verdict-*")):
         return JobError(verdicts[0].read_text())
-    for rank in sorted(exit_codes.keys() - {report["rank"] for report in reports}):
-        return _died(rank, exit_codes[rank], out_of_memory)
+    if silent := exit_codes.keys() - {report["rank"] for report in reports}:
+        return _died(min(silent), exit_codes[min(silent)], out_of_memory)
     return elsewhere or told[0]
 
 

@@ -20,11 +20,8 @@ from shoal.errors import ConfigError, JobError
 
 FIRST_WAIT = 600  # seconds, for all hosts to start
 RESTART_WAIT = 15  # for the hosts of a failed round to come back
-_KEEP_ALIVE = {
-    "TCP_KEEPIDLE": 30,
-    "TCP_KEEPINTVL": 5,
-    "TCP_KEEPCNT": 6,
-}  # a lost host shows in a minute
+# A lost host shows in a minute.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 6}
 
 
 @dataclass(frozen=True)
@@ -140,12 +137,9 @@ class Rendezvous:
     def _lead(self) -> Round:
         lines = self._gather() if self._listener else []
         address = lines[0].socket.getsockname()[0] if lines else network.LOOPBACK
-        # Left to itself, the store listens on every interface. A new one has no stale keys.
-        listener = network.listen(address)
-        port = listener.getsockname()[1]
-        store = TCPStore(address, port, is_master=True, master_listen_fd=listener.detach())
+        store = network.host_store(address)  # a new one has no stale keys
         for index, line in enumerate(lines, start=1):
-            line.send({"index": index, "count": len(lines) + 1, "port": port})
+            line.send({"index": index, "count": len(lines) + 1, "port": store.port})
         return Round(0, len(lines) + 1, address, address, store, lines)
 
     def _gather(self) -> list[_Line]:

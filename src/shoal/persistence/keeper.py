@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, ClassVar
@@ -150,7 +151,8 @@ class Keeper:
         self._roll.servers["export"] = self._serve_export
         try:
             if self._mesh.rank == 0:
-                source = export.Source(self._state.describe(), self._state.form, self._read)
+                forms, read = self._state.forms(), partial(self._read, self._state.buffers())
+                source = export.Source(self._state.describe(), forms.__getitem__, read)
                 export.export(source, path, dtype)
             self._roll.meet("the end of export")
         finally:
@@ -183,9 +185,8 @@ class Keeper:
         return choices[0]
 
     def _save_extra(self, snapshot: Snapshot, extra: Any, as_of: int | None) -> None:
-        extra = (
-            extra() if inspect.isroutine(extra) else extra
-        )  # on every rank: it may be collective
+        if inspect.isroutine(extra):
+            extra = extra()  # on every rank, since it may be collective
         if self._mesh.rank == 0:
             snapshot.fragment["extra"] = snapshot.encode(extra, "extra")
             snapshot.fragment["extra_step"] = self._updater.steps if as_of is None else as_of
@@ -234,9 +235,9 @@ class Keeper:
             )
             TERMINATION.defer_for(self)
 
-    def _read(self, name: str) -> Tensor:
-        if name not in self._state.slots:
-            return self._state.buffers()[name]
+    def _read(self, buffers: dict[str, Tensor], name: str) -> Tensor:
+        if name in buffers:
+            return buffers[name]
         slot = self._state.slots[name]
         self._roll.ask("export", slot.index)
         assert self._lent_to_export is not None

@@ -1,6 +1,6 @@
 """The model's part of a checkpoint: its masters and buffers, under its own names."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,14 +38,12 @@ class ModelState:
         for name, buffer in self.buffers().items():
             first = first_names.setdefault(id(buffer), name)
             buffers.setdefault(first, []).extend([name] * (name != first))
-        names = {a: name for name, rest in (parameters | buffers).items() for a in (name, *rest)}
-        plan = huggingface.folder_plan(self._model, names)
-        return {"parameters": parameters, "buffers": buffers, "folder": plan}
+        model = {"parameters": parameters, "buffers": buffers}
+        return model | {"folder": huggingface.folder_plan(self._model, folder.stored_names(model))}
 
-    def form(self, name: str) -> Form:
-        if name in self.slots:
-            return self.slots[name].unit.master.dtype, self.slots[name].record.shape
-        return self.buffers()[name].dtype, self.buffers()[name].shape
+    def forms(self) -> dict[str, Form]:
+        of_slots = {n: (s.unit.master.dtype, tuple(s.record.shape)) for n, s in self.slots.items()}
+        return {**of_slots, **{n: (b.dtype, tuple(b.shape)) for n, b in self.buffers().items()}}
 
     def writes(self, slot: Slot) -> bool:
         """Replicas hold the same values, so they take turns."""
@@ -75,12 +73,12 @@ class ModelState:
         self._stamps = {root / file: folder.stamp(root / file) for file in files}
 
     def save(self, snapshot: Snapshot, saved: Container[str]) -> None:
-        trained = self._sharding.optimizers.pieces
+        trained, forms = self._sharding.optimizers.pieces, self.forms()
         for name, slot in self.slots.items():
             if name not in saved and self.writes(slot):
                 frozen = not (slot.record.parameter.requires_grad and slot in trained)
                 boxes = slot.boxes(slot.of_shard(slot.unit.master))
-                snapshot.add(f"model/{name}", self.form(name), boxes, frozen)
+                snapshot.add(f"model/{name}", forms[name], boxes, frozen)
         if self._mesh.rank == 0:
             model, buffers = self.describe(), self.buffers()
             for name in model["buffers"]:
@@ -96,9 +94,8 @@ class ModelState:
         self, checkpoint: Checkpoint, strict: bool
     ) -> tuple[list[str], list[Copy]]:
         """The names that the checkpoint fills, and the verified copies that do it."""
-        model = checkpoint.manifest["model"]
-        tensors = model["parameters"] | model["buffers"]
-        saved_as = {a: f"model/{name}" for name, rest in tensors.items() for a in (name, *rest)}
+        names = folder.stored_names(checkpoint.manifest["model"])
+        saved_as = {alias: f"model/{name}" for alias, name in names.items()}
         shapes = {alias: checkpoint.form(name)[1] for alias, name in saved_as.items()}
         found = self._match(shapes, checkpoint.directory, strict)
         for slot in self.slots.values():
@@ -107,7 +104,7 @@ class ModelState:
         self._sharding.optimizers.widen_masters(
             slot.unit
             for name, slot in self.slots.items()
-            if name in found and checkpoint.form(saved_as[found[name]])[0] != self.form(name)[0]
+            if name in found and checkpoint.form(saved_as[found[name]])[0] != slot.unit.master.dtype
         )
         boxes = self._boxes()
         return list(found), [
@@ -154,9 +151,8 @@ class ModelState:
         of_slots = {n: [*map(plain_name, slot.record.names)] for n, slot in self.slots.items()}
         return of_slots | {name: [name] for name in self.buffers()}
 
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        of_slots = {name: tuple(slot.record.shape) for name, slot in self.slots.items()}
-        return of_slots | {name: tuple(each.shape) for name, each in self.buffers().items()}
+    def _shapes(self) -> dict[str, Sequence[int]]:
+        return {name: shape for name, (_, shape) in self.forms().items()}
 
     def _boxes(self) -> dict[str, list[tuple[Any, Tensor]]]:
         of_slots = {n: s.boxes(s.of_shard(s.unit.master)) for n, s in self.slots.items()}

@@ -41,7 +41,7 @@ def save_optimizers(
     for index, (optimizer, sliced) in enumerate(_holders(optimizers)):
         state, groups, path = {}, [], f"optimizer/{index}"
         for slot, piece in optimizers.pieces.items():
-            if writes(slot) and slot.own.stop > slot.own.start and optimizer.state.get(piece):
+            if writes(slot) and slot.own_numel and optimizer.state.get(piece):
                 name = plain_name(slot.record.name)
                 store = partial(_add_slice, snapshot, slot) if sliced else None
                 state[name] = snapshot.encode(optimizer.state[piece], f"{path}/{name}", store)
@@ -84,7 +84,7 @@ def plan_optimizers(optimizers: Optimizers, checkpoint: Checkpoint) -> Callable[
         states = {}
         for slot, piece in optimizers.pieces.items():
             state = entry["state"].get(plain_name(slot.record.name))
-            if state and slot.own.stop > slot.own.start:
+            if state and slot.own_numel:
                 old = optimizer.state.get(piece, {})
                 fetch = partial(
                     _fetch_slice if sliced else _fetch_whole, checkpoint, slot, old, copies
@@ -126,7 +126,7 @@ def _fetch_slice(
 ) -> Tensor:
     dtype, values = checkpoint.form(name)[0], old.get(name.rpartition("/")[2])
     if not isinstance(values, Tensor) or values.dtype != dtype:
-        values = slot.unit.master.new_empty(slot.own.stop - slot.own.start, dtype=dtype)
+        values = slot.unit.master.new_empty(slot.own_numel, dtype=dtype)
     for start, box in slot.boxes(values):
         copies += checkpoint.copies(name, start, box)
     return values

@@ -145,7 +145,7 @@ class Optimizers:
 
     def step(self, used: list[Slot], divisor: float, seed: int) -> None:
         """Update the masters with the reduced gradients over `divisor`."""
-        mine = [slot for slot in used if slot in self.pieces and self._owns(slot)]
+        mine = [slot for slot in used if slot in self.pieces and slot.own_numel]
         self._versions = []  # should this fail half-way, the weights still follow the masters
         try:
             for piece in self.pieces.values():
@@ -202,13 +202,10 @@ class Optimizers:
                     torch.get_device_module(device.type).manual_seed(seed)
             yield
 
-    def _owns(self, slot: Slot) -> bool:
-        return slot.own.stop > slot.own.start
-
     def _view(self, slot: Slot, shard: Tensor) -> Tensor:
         if is_elementwise(self._owners[slot]):
             return slot.of_shard(shard)
-        if self._owns(slot):
+        if slot.own_numel:
             return slot.record.shaped(slot.of_shard(shard))
         return shard.new_zeros(()).expand(slot.record.shape)  # never gets a gradient
 
@@ -247,7 +244,7 @@ class Optimizers:
                 shard = unit.master.new_empty(record.numel, dtype=unit.wide_dtype)
                 record.shaped(shard).copy_(value)
                 local = shard[slot.own].clone()
-                whole = self._owns(slot) and not is_elementwise(self._owners[slot])
+                whole = slot.own_numel and not is_elementwise(self._owners[slot])
                 yield key, record.shaped(local) if whole else local
             else:
                 yield key, value.to(unit.master.device)

@@ -1,7 +1,7 @@
 """Takes a model and its optimizers into custody, and gives them back."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -9,7 +9,7 @@ from torch import nn, optim
 
 from shoal.comm.mesh import Mesh
 from shoal.config import Config
-from shoal.hooks import Hook
+from shoal.hooks import Hook, around
 from shoal.kernels import kernels_for
 from shoal.precision import LossScale
 from shoal.structure import Record
@@ -112,32 +112,19 @@ class Sharding:
     def _hook_modules(self, model: nn.Module) -> None:
         """Compiled extensions read weights without `__torch_function__`, so modules ask too."""
         slot_of = {id(slot.record.parameter): slot for slot in self.custody.weights.slots}
-        self._scopes: list[ExitStack] = []
         for module in model.modules():
             slots = [slot_of[id(each)] for each in module.parameters(recurse=False)]
             if slots and not type(module).__module__.startswith("torch.nn."):
-                self._handles += [
-                    module.register_forward_pre_hook(
-                        Hook(partial(self._enter, slots)), prepend=True
-                    ),
-                    module.register_forward_hook(Hook(self._leave), always_call=True),
-                ]
+                self._handles += around(module, partial(self._present, slots))
         self._handles.append(model.register_forward_hook(Hook(self._after_forward)))
 
-    def _enter(self, slots: list[Slot]) -> None:
+    def _present(self, slots: list[Slot]) -> AbstractContextManager[object]:
         weights = self.custody.weights
-        self._scopes.append(scope := ExitStack())
         weights.require([slot.unit for slot in slots])
-        if (
-            torch.is_grad_enabled()
-            and not weights.lent
-            and not torch._C._are_functorch_transforms_active()
-        ):
-            scope.enter_context(saving_places([(s.record.parameter, s, weights) for s in slots]))
-
-    def _leave(self) -> None:
-        if self._scopes:  # it is empty if an earlier hook raised
-            self._scopes.pop().close()
+        transformed = torch._C._are_functorch_transforms_active()
+        if transformed or weights.lent or not torch.is_grad_enabled():
+            return nullcontext()
+        return saving_places([(slot.record.parameter, slot, weights) for slot in slots])
 
     def _after_forward(self) -> None:
         if not torch.is_grad_enabled() and not in_backward():

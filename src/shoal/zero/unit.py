@@ -27,6 +27,7 @@ class Slot:
     def __post_init__(self) -> None:
         self.bounds = within(self.unit.bounds, self.offset, self.record.numel)
         self.own = slice(*self.bounds[self.unit.rank : self.unit.rank + 2])
+        self.own_numel = self.own.stop - self.own.start
 
     def of_whole(self, buffer: Tensor) -> Tensor:
         """All of this parameter's elements, in a buffer that spans the unit."""
@@ -35,7 +36,7 @@ class Slot:
     def of_shard(self, buffer: Tensor) -> Tensor:
         """This rank's elements of the parameter, in a buffer that spans this rank's shard."""
         start = max(self.offset - self.unit.own.start, 0)
-        return buffer[start : start + self.own.stop - self.own.start]
+        return buffer[start : start + self.own_numel]
 
     def boxes(self, mine: Tensor) -> list[tuple[list[int], Tensor]]:
         """This rank's flat elements as boxes of the parameter: each one's corner, and a view."""
