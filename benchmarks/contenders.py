@@ -32,7 +32,7 @@ class Setting:
 @dataclass(frozen=True)
 class Contender:
     prepare: Callable[[nn.Module, Setting], Step]
-    stage: int | None
+    league: str | None  # it is compared with the peers of the same league
     is_peer: bool = False
 
 
@@ -99,10 +99,8 @@ def _fsdp2(model: nn.Module, setting: Setting, reshard: bool) -> Step:
     return _plain_loop(fully_sharded(model, setting, reshard), setting, autocast=False)
 
 
-def deepspeed_engine(model: nn.Module, setting: Setting, stage: int) -> Any:
-    import deepspeed
-
-    config = {
+def deepspeed_config(setting: Setting, stage: int) -> dict[str, Any]:
+    return {
         "train_micro_batch_size_per_gpu": setting.workload.rows,
         "gradient_clipping": setting.clip_norm or 0.0,
         "bf16": {"enabled": setting.precision == "bf16"},
@@ -113,6 +111,12 @@ def deepspeed_engine(model: nn.Module, setting: Setting, stage: int) -> Any:
         },
         "steps_per_print": 10**9,
     }
+
+
+def deepspeed_engine(model: nn.Module, setting: Setting, stage: int) -> Any:
+    import deepspeed
+
+    config = deepspeed_config(setting, stage)
     return deepspeed.initialize(model=model, optimizer=adamw(model), config=config)[0]
 
 
@@ -128,7 +132,7 @@ def _deepspeed(model: nn.Module, setting: Setting, stage: int) -> Step:
     return step
 
 
-def _shoal(model: nn.Module, setting: Setting, **options: Any) -> Step:
+def shoal_step(model: nn.Module, setting: Setting, **options: Any) -> Step:
     import shoal
 
     options |= {"precision": setting.precision, "clip_norm": setting.clip_norm}
@@ -138,12 +142,14 @@ def _shoal(model: nn.Module, setting: Setting, **options: Any) -> Step:
 
 CONTENDERS = {
     "floor": Contender(_floor, None),
-    "ddp": Contender(_ddp, 0, is_peer=True),
-    "fsdp2-keep": Contender(partial(_fsdp2, reshard=False), 2, is_peer=True),
-    "fsdp2-reshard": Contender(partial(_fsdp2, reshard=True), 3, is_peer=True),
+    "ddp": Contender(_ddp, "0", is_peer=True),
+    "fsdp2-keep": Contender(partial(_fsdp2, reshard=False), "2", is_peer=True),
+    "fsdp2-reshard": Contender(partial(_fsdp2, reshard=True), "3", is_peer=True),
 }
 for _stage in (1, 2, 3):
-    CONTENDERS[f"deepspeed-{_stage}"] = Contender(partial(_deepspeed, stage=_stage), _stage, True)
+    CONTENDERS[f"deepspeed-{_stage}"] = Contender(
+        partial(_deepspeed, stage=_stage), f"{_stage}", True
+    )
 for _stage in (0, 1, 2, 3):
     for _suffix, _options in {
         "": {},
@@ -151,5 +157,5 @@ for _stage in (0, 1, 2, 3):
         "-collective": {"transport": "collective"},
     }.items():
         CONTENDERS[f"shoal-{_stage}{_suffix}"] = Contender(
-            partial(_shoal, zero=_stage, **_options), _stage
+            partial(shoal_step, zero=_stage, **_options), f"{_stage}"
         )

@@ -1,6 +1,7 @@
 """One contender's run, as each of its ranks sees it."""
 
 import os
+import statistics
 import threading
 import time
 from collections.abc import Iterator
@@ -11,7 +12,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from benchmarks.contenders import CONTENDERS, Setting, accommodate_peers
+from benchmarks.contenders import Setting, accommodate_peers
+from benchmarks.suites import SUITES
 from benchmarks.workloads import WORKLOADS
 
 WARM_UP_STEPS = 3
@@ -21,6 +23,7 @@ MEMORY_STEPS = 2
 @dataclass(frozen=True)
 class Measurement:
     seconds: list[float]  # of each timed step
+    idle: list[float]  # the share of each in which a rank did not compute, averaged over ranks
     peak_bytes: int  # summed over ranks
     bytes_after_step: list[int]
     loss: float  # of the last step, over all ranks
@@ -56,7 +59,7 @@ def _from_all_ranks(value: float) -> list[float]:
 
 
 def measure(
-    contender: str, model: str, precision: str, clip_norm: float | None, steps: int
+    suite: str, contender: str, model: str, precision: str, clip_norm: float | None, steps: int
 ) -> Measurement:
     accommodate_peers()
     on_gpu = torch.cuda.is_available()
@@ -66,24 +69,27 @@ def measure(
     dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
     pids = [int(pid) for pid in _from_all_ranks(os.getpid())]
     workload = WORKLOADS[model]
-    batches = (workload.batch(step, dist.get_rank()).to(device) for step in range(10**9))
+    data_rank = SUITES[suite].data_rank(dist.get_rank(), dist.get_world_size())
+    batches = (workload.batch(step, data_rank).to(device) for step in range(10**9))
     samples = [0]
-    seconds, bytes_after_step = [], []
+    seconds, idle, bytes_after_step = [], [], []
 
     torch.manual_seed(0)
     with _sampling(pids, samples):
         setting = Setting(workload, precision, clip_norm, device)
-        step = CONTENDERS[contender].prepare(workload.build().train(), setting)
+        step = SUITES[suite].contenders[contender].prepare(workload.build().train(), setting)
         for _ in range(WARM_UP_STEPS):
             step(next(batches))
     for _ in range(steps):
         batch = next(batches)
         dist.barrier()
-        start = time.perf_counter()
+        start, busy = time.perf_counter(), time.process_time()
         step(batch)
         if on_gpu:
             torch.cuda.synchronize()
-        seconds.append(max(_from_all_ranks(time.perf_counter() - start)))
+        took, busy = time.perf_counter() - start, time.process_time() - busy
+        seconds.append(max(_from_all_ranks(took)))
+        idle.append(1 - statistics.mean(_from_all_ranks(busy)) / seconds[-1])
         bytes_after_step.append(torch.cuda.memory_allocated() if on_gpu else _pss_bytes(pids))
     with _sampling(pids, samples):
         for _ in range(MEMORY_STEPS):
@@ -93,4 +99,4 @@ def measure(
     losses = _from_all_ranks(loss.item())
     dist.destroy_process_group()
     time.sleep(0.2)  # a Gloo thread that still needs the GIL at exit aborts the process
-    return Measurement(seconds, int(peak), bytes_after_step, sum(losses) / len(losses))
+    return Measurement(seconds, idle, int(peak), bytes_after_step, sum(losses) / len(losses))

@@ -15,7 +15,7 @@ class Workload:
     build: Callable[[], nn.Module]
     blocks: str  # the module list whose members FSDP2 shards one by one
     vocabulary: int
-    rows: int  # for each rank
+    rows: int  # for each data rank
     length: int
 
     def batch(self, step: int, rank: int) -> Tensor:
@@ -39,5 +39,6 @@ def _gpt2() -> nn.Module:
 
 WORKLOADS = {
     "gpt": Workload(_gpt, "blocks", vocabulary=16384, rows=2, length=128),
+    "gpt-8x64": Workload(_gpt, "blocks", vocabulary=16384, rows=8, length=64),
     "gpt2": Workload(_gpt2, "transformer.h", vocabulary=50257, rows=1, length=128),
 }

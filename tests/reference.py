@@ -52,9 +52,9 @@ def squared_error(model, batch):
     return F.mse_loss(model(batch[0]).float(), batch[1])
 
 
-def share_of(batch, rank=None):
+def share_of(batch, rank=None, size=None):
     rank = dist.get_rank() if rank is None else rank
-    bounds = even_bounds(count_rows(batch), dist.get_world_size())
+    bounds = even_bounds(count_rows(batch), size or dist.get_world_size())
     return take_rows(batch, slice(bounds[rank], bounds[rank + 1]))
 
 
@@ -86,10 +86,13 @@ class Twins:
 
     def train(self, steps=3, data=regression, loss_fn=squared_error):
         for step in range(self.engine.steps, self.engine.steps + steps):
-            result = self.engine.train_step(share_of(data(step)), loss_fn)
+            result = self.engine.train_step(self.share(data(step)), loss_fn)
             self.follow(result, mean_of(loss_fn(self.plain, data(step))))
         self.check()
         return self
+
+    def share(self, batch):
+        return share_of(batch, self.engine.data_rank, self.engine.data_size)
 
     def follow(self, result, loss, backward=True):
         """Take the plain step for `loss`, and compare it with the engine's `result`."""
@@ -135,5 +138,5 @@ def assert_same_on_all_ranks(value):
 
 
 def gathered_units(engine):
-    weights = engine._custody.weights
-    return [unit for unit in weights.units if weights.come_and_go and unit.weights is not None]
+    units = engine._custody.weights.units
+    return [unit for unit in units if unit.comes_and_goes and unit.weights is not None]

@@ -5,22 +5,29 @@ import torch
 from torch.testing import assert_close
 
 import shoal
-from shoal.losses import causal_lm
-from tests.reference import Twins, adamw, sgd, tokens
+from shoal.losses import causal_lm, classification
+from tests.reference import Twins, adamw, gpt, sgd, tokens
 
 
-def build(family):
+def build(family, depth=3):
     import transformers as hf
 
     if family == "gpt2":
         no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
-        sizes = {"n_embd": 16, "n_layer": 3, "n_head": 2, "n_positions": 16}
+        sizes = {"n_embd": 16, "n_layer": depth, "n_head": 2, "n_positions": 16}
         return hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=29, **sizes, **no_dropout))
     if family == "t5":
         sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
         config = hf.T5Config(vocab_size=29, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
         return hf.T5ForConditionalGeneration(config)
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3}
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": depth}
+    no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    if family == "bert":
+        config = hf.BertConfig(vocab_size=29, num_attention_heads=2, **sizes, **no_dropout)
+        return hf.BertForMaskedLM(config)
+    if family == "vit":
+        config = hf.ViTConfig(image_size=8, patch_size=4, num_attention_heads=2, **sizes)
+        return hf.ViTForImageClassification(config)
     if family == "mixtral":
         heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 3}
         return hf.MixtralForCausalLM(hf.MixtralConfig(vocab_size=29, **heads, **sizes))
@@ -31,6 +38,25 @@ def with_lora(model):
     import peft
 
     return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+
+
+def images(step):
+    generator = torch.Generator().manual_seed(step)
+    return torch.randn(7, 3, 8, 8, generator=generator), torch.randint(2, (7,), generator=generator)
+
+
+def padded(step):
+    """Of another length at each step, with a mask that every layer needs."""
+    ids = tokens(step)[:, step % 3 :]
+    mask = (torch.arange(ids.shape[1]) < torch.arange(3, 10)[:, None]).long()
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+
+
+def task_of(family):
+    """The model's maker, its batches and its loss."""
+    data = {"gpt": tokens, "vit": images}.get(family, padded)
+    make = gpt if family == "gpt" else lambda: build(family)
+    return make, data, classification if family in ("bert", "vit") else causal_lm
 
 
 def own_loss(model, ids):

@@ -9,8 +9,6 @@ from shoal.errors import ConfigError
 
 # Options of features that this release lacks. Each raises unless it is left at its default.
 _RESERVED = (
-    "pipeline",
-    "schedule",
     "tensor",
     "recompute",
     "partition_activations",
@@ -30,7 +28,9 @@ class Config:
     clip_norm: float | None = None
     replicas: int = 1
     pipeline: int = 1
-    schedule: str = "auto"
+    schedule: Literal["auto", "gpipe", "1f1b", "interleaved", "breadth-first", "zb-v"] = "auto"
+    cuts: tuple[str, ...] | None = None
+    every_stage: tuple[str | type, ...] = ()
     tensor: int = 1
     recompute: bool = False
     partition_activations: bool = False
@@ -58,13 +58,21 @@ class Config:
                     f"Config({field.name}={value!r}) is not available in this release; "
                     f"leave it at {field.default!r}."
                 )
-        for name in ("micro_batches", "replicas", "max_skipped_steps"):
+        for name in ("micro_batches", "replicas", "pipeline", "max_skipped_steps"):
             self._require(name, _is_positive(getattr(self, name), int), "a whole number from 1")
         for name in ("clip_norm", "loss_scale"):
             value = getattr(self, name)
             self._require(name, value is None or _is_positive(value), "None or a number above 0")
         self._require("timeout", _is_positive(self.timeout), "a number of seconds above 0")
-        self._normalise_selectors("keep_fp32", "name patterns or module classes")
+        for name in ("keep_fp32", "every_stage"):
+            self._normalise_selectors(name, "name patterns or module classes")
+        if self.cuts is not None:
+            cuts = tuple(self.cuts) if isinstance(self.cuts, list | tuple) else (self.cuts,)
+            self._require("cuts", {type(each) for each in cuts} == {str}, "names of modules")
+            object.__setattr__(self, "cuts", cuts)
+        for name in ("schedule", "cuts", "every_stage"):
+            if self.pipeline == 1 and getattr(self, name) != getattr(Config, name):
+                raise ConfigError(f"Config({name}=...) applies only with a pipeline of 2 or more.")
         if self.units is not None and not _is_positive(self.units, int):
             self._normalise_selectors("units", "a size from 1, name patterns or module classes")
         if self.zero == 0 and self.replicas != 1:

@@ -1,6 +1,6 @@
 """The engine: assembly, and the public methods."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from os import PathLike, fspath
@@ -13,18 +13,20 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from shoal import precision, structure
-from shoal.agreement import check_ranks_agree
+from shoal.agreement import check_ranks_agree, share_generators
 from shoal.comm.mesh import Mesh
 from shoal.comm.roll import agreed
 from shoal.comm.world import choose_device, join_world
 from shoal.config import Config
-from shoal.data.batches import check_weight, marking_last, split, to_device, weigh
+from shoal.data.batches import check_weight, split, to_device
 from shoal.data.loader import Loader, Share
 from shoal.data.position import Positions, disagreement
 from shoal.errors import ConfigError, ShoalError
 from shoal.evaluation import Tally, evaluating
 from shoal.kernels import allocator
 from shoal.persistence.keeper import Keeper
+from shoal.pipeline.cut import cut_model
+from shoal.pipeline.runner import BatchFunction, Runner
 from shoal.zero import whole
 from shoal.zero.fill import Initialiser, refuse_unset, share_buffers
 from shoal.zero.memory import Memory, measure_memory
@@ -35,7 +37,6 @@ from shoal.zero.update import StepResult, Updater
 __all__ = ["Engine", "StepResult"]
 
 T = TypeVar("T")
-BatchFunction = Callable[[Any, Any], Any]  # of the model and a micro-batch
 
 # What a rank tells the others when they meet.
 _MASTERS_EDITED, _SAVE_FAILED, _HAS_LOSS, _TOLD_TO_STOP, _NEW_PASS = (1 << bit for bit in range(5))
@@ -66,7 +67,6 @@ class Engine:
         self.device = choose_device(config.device)
         join_world(self.device, config.timeout)
         self._mesh = mesh = Mesh(config, self.device)
-        self.data_rank, self.data_size = mesh.rank, mesh.size
         optimizers, schedulers = _listed(optimizer), _listed(scheduler)
         with mesh.roll.together():
             records = structure.describe(model)
@@ -77,15 +77,24 @@ class Engine:
             mesh.roll.meet("Engine()")
             check_ranks_agree(mesh.roll, config, model, records, optimizers)
             mesh.divide()
-            self._sharding = Sharding(model, records, optimizers, owners, mesh, config, init)
+            cut = cut_model(model, records, config)
+            self._sharding = Sharding(
+                model, records, optimizers, owners, mesh, config, init, cut.schedule.defers
+            )
+        self.rank, self.data_rank, self.data_size = mesh.rank, mesh.data_rank, mesh.data_size
+        self.stages = cut.names()
+        self._keeper_of = keeper_of = lambda module: mesh.first_of(cut.home_of(module))
+        share_generators(mesh)
         self._custody = self._sharding.custody
         self._updater = Updater(
             model, self._custody, self._sharding.optimizers, schedulers, mesh, config
         )
         self._compute = precision.Compute(model, config, self.device)
+        accumulation, keep_weights = self._custody.accumulation, self._custody.weights.keep
+        self._runner = Runner(model, records, cut, mesh, self._run, accumulation, keep_weights)
         self._positions = Positions()
         self._keeper = Keeper(
-            model, self._sharding, self._updater, schedulers, self._positions, mesh
+            model, self._sharding, self._updater, schedulers, self._positions, mesh, keeper_of
         )
         self._closed = False
         allocator.return_freed_memory()
@@ -104,9 +113,7 @@ class Engine:
         """
         with self._training("train_step"):
             self._meet("train_step")
-            accumulation = self._custody.accumulation
-            for micro_batch, last in marking_last(split(batch, self.config.micro_batches)):
-                accumulation.add(*weigh(self._run(loss_fn, micro_batch), micro_batch), last)
+            self._runner.train(split(batch, self.config.micro_batches), loss_fn)
             return self._step(by_hand=False)
 
     def backward(self, loss: Tensor, weight: float | Tensor | None = None) -> None:
@@ -117,7 +124,8 @@ class Engine:
         with self._training("backward"):
             share = self._positions.take_share()
             weight = share if weight is None else check_weight(weight)
-            self._custody.accumulation.add(loss, weight, last=False)
+            accumulation = self._custody.accumulation
+            accumulation.backward([accumulation.count(loss, weight)], [None], weight)
 
     def step(self) -> StepResult:
         """Update the weights from all ranks' `backward` calls since the last step."""
@@ -131,11 +139,11 @@ class Engine:
         Tensors with rows are predictions, and come back joined in the data's order.
         """
         with self._collective("evaluate"), evaluating(self.model):
-            tally = Tally()
             passed = batches.every_sample() if isinstance(batches, Loader) else batches
-            for index, batch in enumerate(passed):
-                for micro_batch in split(batch, self.config.micro_batches):
-                    tally.add(self._run(metric_fn, micro_batch), micro_batch, index)
+            tally = Tally()
+            micro_batches = tally.deal(passed, self.config.micro_batches)
+            for number, micro_batch, result in self._runner.evaluate(micro_batches, metric_fn):
+                tally.add(result, micro_batch, number)
             self._mesh.roll.meet("the end of evaluate")
             return tally.combine(self._mesh.roll)
 
@@ -239,7 +247,7 @@ class Engine:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # After an error the other ranks may be anywhere, and waiting for them would hide it.
-        if kind is None or self.data_size == 1:
+        if kind is None or self._mesh.size == 1:
             self.close()
 
     def _meet(self, call: str) -> int:
@@ -289,6 +297,8 @@ class Engine:
         self._check_usable(call)
         if not self._sharding.optimizers.all:
             raise ShoalError(f"{call}() needs an optimizer; pass one when building the engine.")
+        if call != "train_step" and self.config.pipeline > 1:
+            raise ShoalError(f"A pipeline runs its own passes; use train_step(), not {call}().")
         try:
             with self._mesh.roll.together():
                 yield
@@ -298,12 +308,13 @@ class Engine:
 
     @contextmanager
     def _collective(self, call: str) -> Iterator[None]:
-        """A call that all ranks make, and in which all have rank 0's buffers."""
+        """A call that all ranks make, and in which all have the first data rank's buffers."""
         self._check_usable(call)
         try:
             with self._mesh.roll.together():
                 self._meet(call)
-                share_buffers(structure.persistent_buffers(self.model), self._mesh)
+                for source, buffers in structure.buffers_by(self.model, self._keeper_of).items():
+                    share_buffers(buffers, self._mesh, source)
                 yield
         finally:
             self._custody.weights.release_all()

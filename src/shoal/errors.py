@@ -11,6 +11,10 @@ class ConfigError(ShoalError, ValueError):
     """An option is invalid, or does not fit the model, the optimizer or the ranks."""
 
 
+class CutError(ConfigError):
+    """The model, or the loss, cannot be cut into these pipeline stages."""
+
+
 class MismatchError(ShoalError):
     """The ranks disagree: they are in different calls, or hold different settings."""
 

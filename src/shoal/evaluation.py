@@ -1,7 +1,7 @@
 """Exact means, and predictions in order, over batches that ranks share unevenly."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.comm.roll import Roll, agreed
-from shoal.data.batches import check_weight, weigh
+from shoal.data.batches import check_weight, split, weigh
 from shoal.errors import ShoalError
 
 _UNNAMED = ""
@@ -35,8 +35,16 @@ class Tally:
     def __init__(self) -> None:
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._rows: dict[str, Tensor] = {}
+        self._origins: list[int] = []  # the batch of each micro-batch
 
-    def add(self, returned: Any, batch: Any, batch_index: int) -> None:
+    def deal(self, batches: Iterable[Any], parts: int) -> Iterator[Any]:
+        for index, batch in enumerate(batches):
+            for micro_batch in split(batch, parts):
+                self._origins.append(index)
+                yield micro_batch
+
+    def add(self, returned: Any, batch: Any, number: int) -> None:
+        """The result for the micro-batch that `deal` gave with this number."""
         paired = isinstance(returned, tuple) and len(returned) == 2
         values = returned[0] if paired else returned
         named = values if isinstance(values, Mapping) else {_UNNAMED: values}
@@ -46,7 +54,7 @@ class Tally:
                 self._add_mean(name, value[0], check_weight(value[1]))
             elif isinstance(value, Tensor) and value.dim():
                 rows = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-                self._rows[f"{batch_index} {len(self._rows)} {name}"] = rows
+                self._rows[f"{self._origins[number]} {len(self._rows)} {name}"] = rows
             else:
                 weight = weigh(returned, batch)[1] if weight is None else weight
                 self._add_mean(name, value, weight)

@@ -1,7 +1,7 @@
 """What a model is made of: its logical parameters, and the blocks they are used in."""
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -28,6 +28,7 @@ class Record:
     compute_dtype: torch.dtype
     widens_inputs: bool = False  # operations on it run in fp32, whatever autocast says
     block: int = ROOT
+    holders: tuple[int, ...] = (0,)  # the pipeline ranks that have it
 
     @property
     def name(self) -> str:
@@ -90,6 +91,14 @@ def persistent_buffers(model: nn.Module) -> list[Tensor]:
     return list({id(each): each for _, each in named_persistent_buffers(model)}.values())
 
 
+def buffers_by(model: nn.Module, key: Callable[[nn.Module], int]) -> dict[int, list[Tensor]]:
+    """The persistent buffers, grouped by what `key` says of their modules."""
+    groups: dict[int, list[Tensor]] = {}
+    for name, buffer in {id(b): (n, b) for n, b in named_persistent_buffers(model)}.values():
+        groups.setdefault(key(model.get_submodule(name.rpartition(".")[0])), []).append(buffer)
+    return groups
+
+
 def plain_name(name: str) -> str:
     """Without the level that `torch.compile` adds."""
     return name.replace("_orig_mod.", "")
@@ -128,9 +137,9 @@ def assign_blocks(
     free = {id(record.parameter): record for record in records if len(record.names) == 1}
     if units is None:
         size = min(_MERGE_BELOW, sum(record.numel for record in records) // 8)
-        groups = _pack(_atoms(model, _no_split_classes(model)), size, free)
+        groups = _pack(_atoms(model, blocks_of(model)), size, free)
     elif isinstance(units, int):
-        groups = _pack(_atoms(model, None), units, free)
+        groups = _pack(_atoms(model, set()), units, free)
     else:
         groups = select(model, units, "units")
     for block, group in enumerate(groups, start=ROOT + 1):
@@ -139,24 +148,30 @@ def assign_blocks(
                 record.block = block
 
 
-def _no_split_classes(model: nn.Module) -> set[str]:
-    hints = (getattr(module, "_no_split_modules", None) or () for module in model.modules())
-    return {name for hint in hints for name in hint}
+def blocks_of(model: nn.Module) -> set[nn.Module]:
+    """The outermost modules that are repeated in a list, or that `_no_split_modules` names."""
+    lists = (getattr(module, "_no_split_modules", None) or () for module in model.modules())
+    hints = {name for names in lists for name in names}
+
+    def within(module: nn.Module) -> Iterator[nn.Module]:
+        repeats = Counter(type(child) for child in module.children())
+        is_list = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+        for child in module.children():
+            repeated = is_list and repeats[type(child)] > 1 and not isinstance(child, nn.ModuleList)
+            yield from [child] if _is_block(child, repeated, hints) else within(child)
+
+    return set(within(model))
 
 
-def _atoms(module: nn.Module, hints: set[str] | None) -> Iterator[tuple[bool, list[Tensor]]]:
-    """Whether it is a repeated block, and the parameters, for each part that stays together."""
+def _atoms(module: nn.Module, blocks: set[nn.Module]) -> Iterator[tuple[bool, list[Tensor]]]:
+    """Whether it is a block, and the parameters, for each part that stays together."""
     if own := list(module.parameters(recurse=False)):
         yield False, list(own)
-    repeats = Counter(type(child) for child in module.children())
-    is_list = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
     for child in module.children():
-        repeated = is_list and repeats[type(child)] > 1 and not isinstance(child, nn.ModuleList)
-        if hints is not None and _is_block(child, repeated, hints):
-            if parameters := list(child.parameters()):
-                yield True, list(parameters)
-        else:
-            yield from _atoms(child, hints)
+        if child not in blocks:
+            yield from _atoms(child, blocks)
+        elif parameters := list(child.parameters()):
+            yield True, list(parameters)
 
 
 def _is_block(module: nn.Module, repeated: bool, hints: set[str]) -> bool:

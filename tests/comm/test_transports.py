@@ -21,8 +21,8 @@ def transport_of(kind):
         return Native(dist.group.WORLD, CPU)
     mesh = Mesh(config_of(transport=kind), CPU)
     mesh.divide()
-    assert type(mesh.data) is {"auto": Shared, "collective": Paired}[kind]
-    return mesh.data
+    assert type(mesh.world) is {"auto": Shared, "collective": Paired}[kind]
+    return mesh.world
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
@@ -93,6 +93,8 @@ def test_ranks_on_several_hosts_equal_one_process(hosts):
                         zero=zero, replicas=replicas, precision=precision, micro_batches=2
                     )
                     engine = Twins(config).train(2).engine
-                    assert type(engine._mesh.data) is Shared and not engine._mesh.data.shares_memory
+                    assert (
+                        type(engine._mesh.world) is Shared and not engine._mesh.world.shares_memory
+                    )
 
     shoal.launch(body, 4)

@@ -10,14 +10,14 @@ from torch.testing import assert_close
 from shoal.kernels.attention import FastAttention
 from shoal.kernels.destination import Place
 from shoal.kernels.embedding import embedding
-from shoal.kernels.linear import addmm, linear
+from shoal.kernels.linear import Linear
 
 
 def compare(kernel, stock, weight, others, mode):
     """`mode`: the gradient is returned to autograd, written to a buffer, or added to one."""
     buffer = torch.full_like(weight, torch.nan if mode == "write" else 1.0)
     place = None if mode == "return" else Place(buffer, mode == "write", 0.5)
-    output, expected = kernel(lambda _: lambda: place), stock()
+    output, expected = kernel(lambda _: lambda write: bool(place) and not write(place)), stock()
     loose = (
         {"rtol": 2e-2, "atol": 0.3}
         if weight.dtype == torch.bfloat16
@@ -44,25 +44,25 @@ def mode(request):
 def test_linear(mode, rows, dtype, onednn):
     shapes = (4200, 260), (*rows, 520), (4200,)
     weight, wide, bias = (torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes)
-    with mock.patch("shoal.kernels.linear.mkl_is_slow", return_value=onednn):
-        arguments = wide[..., ::2], weight, bias
+    kernel = Linear(onednn)
+    arguments = wide[..., ::2], weight, bias
+    compare(
+        lambda to: kernel.linear(to, *arguments),
+        lambda: F.linear(*arguments),
+        weight,
+        [wide, bias],
+        mode,
+    )
+    flipped = weight.detach().t().contiguous().requires_grad_()
+    operands = bias, wide.reshape(-1, 520)[:, :260], flipped
+    with torch.autograd.graph.save_on_cpu():
         compare(
-            lambda to: linear(to, *arguments),
-            lambda: F.linear(*arguments),
-            weight,
-            [wide, bias],
+            lambda to: kernel.addmm(to, *operands),
+            lambda: torch.addmm(*operands),
+            flipped,
+            [bias],
             mode,
         )
-        flipped = weight.detach().t().contiguous().requires_grad_()
-        operands = bias, wide.reshape(-1, 520)[:, :260], flipped
-        with torch.autograd.graph.save_on_cpu():
-            compare(
-                lambda to: addmm(to, *operands),
-                lambda: torch.addmm(*operands),
-                flipped,
-                [bias],
-                mode,
-            )
 
 
 @pytest.mark.parametrize("padding", [None, 2, -1])

@@ -110,7 +110,7 @@ def _contents(pieces: dict[str, _Piece]) -> Iterator[bytes | memoryview]:
 
 
 def merge(fragments: list[folder.Manifest]) -> folder.Manifest:
-    """Rank 0's fragment, with the tensors, optimizer state and random state of the others."""
+    """Rank 0's fragment, with the tensors and the state that only the others have."""
     manifest, *others = fragments
     for fragment in others:
         for name, entry in fragment["tensors"].items():
@@ -118,6 +118,7 @@ def merge(fragments: list[folder.Manifest]) -> folder.Manifest:
             merged["pieces"] += entry["pieces"]
         for ours, theirs in zip(manifest["optimizers"], fragment["optimizers"], strict=True):
             ours["state"] = theirs["state"] | ours["state"]
+        manifest["model"]["extra_state"] |= fragment["model"]["extra_state"]
         manifest["random"] += fragment["random"]
     for name, entry in manifest["tensors"].items():
         if sum(math.prod(piece["shape"]) for piece in entry["pieces"]) != math.prod(entry["shape"]):

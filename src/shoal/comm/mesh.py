@@ -1,6 +1,7 @@
 """The groups of ranks that an engine works in, each with the transport that suits it."""
 
 import copy
+import math
 import os
 import weakref
 from collections.abc import Iterator
@@ -8,12 +9,14 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from shoal.comm import lane
 from shoal.comm.arena import Arena
 from shoal.comm.host import Host
+from shoal.comm.post import Post
 from shoal.comm.roll import Register, Roll, agreed
 from shoal.comm.shared import Shared
 from shoal.comm.transport import Alone, Native, Paired, Transport
@@ -30,21 +33,25 @@ class _Links:
 
     def __init__(self) -> None:
         self.groups: dict[tuple[str, Partition], dist.ProcessGroup] = {}
-        self.roll_calls: dict[str, tuple[Paired, Register]] = {}  # by Config.transport
+        self.roll_calls: dict[str, Paired] = {}  # by Config.transport
+        self.register = Register()
         self.host: Host | None = None
-
-    def waiting(self) -> str:
-        return "".join(register.waiting for _, register in list(self.roll_calls.values()))
 
 
 _LINKS: weakref.WeakKeyDictionary[object, _Links] = weakref.WeakKeyDictionary()
 
 
 class Mesh:
-    """`data` is every rank; it splits into `shards`, and `replicas` joins their equal shards."""
+    """The ranks form a grid: pipeline rank, then replica, then shard.
 
+    `shards` divide one copy of a stage between them, and `replicas` joins their equal shards.
+    """
+
+    world: Transport
+    pipeline: Transport
     shards: Transport
     replicas: Transport
+    section: Paired | None  # all the ranks with this pipeline rank, if there are several
 
     def __init__(self, config: Config, device: torch.device) -> None:
         self.device = device
@@ -52,6 +59,10 @@ class Mesh:
         self._config = config
         self._links = _LINKS.setdefault(dist.group.WORLD, _Links())
         self._arena: Arena | None = None
+        self._made: list[Transport] = []
+        self._backend = (
+            "gloo" if device.type == "cpu" else dist.get_default_backend_for_device(device)
+        )
         self._world: Partition = (tuple(range(dist.get_world_size())),)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         for kind in self._links.roll_calls:  # some rank may still need an earlier engine served
@@ -67,45 +78,75 @@ class Mesh:
                 self.rank,
                 self._links.host.hosts,
                 self._gloo.share,
-                lambda: alive.waiting() if (alive := links()) else "",
+                lambda: alive.register.waiting if (alive := links()) else "",
             )
         # For background threads. A slow disk is no fault, and the watchdog sees a frozen rank.
         self.side_line = Paired(self._group("gloo", self._world, "side"), _A_DAY)
         if config.transport not in self._links.roll_calls:
-            self._links.roll_calls[config.transport] = self._on_cpu(self._world), Register()
-            self._arena = None  # that one stays empty, so keeping it costs nothing
+            self._links.roll_calls[config.transport] = self._on_cpu(self._world)
+            self._arena, self._made = None, []  # that one stays empty, so it costs nothing to keep
         self.roll = self._roll(config.transport)
 
     def divide(self) -> None:
         """Form the groups. Call it once the ranks are known to have the same config."""
-        replicas = self.size if self._config.zero == 0 else self._config.replicas
-        if self.size % replicas:
-            raise agreed(
-                ConfigError(f"Config(replicas={replicas}) does not divide the {self.size} ranks.")
-            )
-        width = self.size // replicas
-        rows = tuple(tuple(range(start, start + width)) for start in range(0, self.size, width))
-        self.data = self._transport(self._world)
-        self.shards = self._transport(rows)
-        self.replicas = self._transport(tuple(zip(*rows, strict=True)))
+        stages = self._config.pipeline
+        self.data_size = self.size // stages
+        replicas = self.data_size if self._config.zero == 0 else self._config.replicas
+        self._require_share("pipeline", stages, self.size)
+        self._require_share("replicas", replicas, self.data_size)
+        self._grid = np.arange(self.size).reshape(stages, replicas, -1)
+        self.data_twins = _along(self._grid, 0)  # for each data rank, the ranks that have it
+        self.data_rank = self.rank % self.data_size
+        self.world = self._transport(self._world)
+        self.pipeline, self.replicas, self.shards = (
+            self._transport(_along(self._grid, axis)) for axis in range(3)
+        )
+        apart = stages > 1 and self.data_size > 1
+        self.section = self._on_cpu(_along(self._grid, 1, 2)) if apart else None
+
+    def across(self, holders: tuple[int, ...]) -> Transport | None:
+        """Joins equal shards on these pipeline ranks. All ranks call it; the others get None."""
+        partition = _along(self._grid[list(holders)], 0)
+        if self.pipeline.rank in holders:
+            return self._transport(partition)
+        self._group(self._backend, partition)
+        return None
+
+    def first_of(self, pipeline_rank: int) -> int:
+        return int(self._grid[pipeline_rank].min())
+
+    def post(self) -> Post:
+        partition = _along(self._grid, 0)
+        directions = () if self.device.type == "cpu" else ("forth", "back")
+        groups = [self._group(self._backend, partition, use) for use in directions]
+        return Post(self._on_cpu(partition), groups, self.device)
 
     def close(self) -> None:
-        for transport in (self.data, self.shards, self.replicas):
+        for transport in self._made:
             transport.close()
         self._arena = None
 
+    def _require_share(self, option: str, parts: int, ranks: int) -> None:
+        if ranks % parts:
+            hint = " Start more, as with `shoal run -n`." * (ranks < parts)
+            whose = " of a stage" * (ranks < self.size)
+            raise agreed(
+                ConfigError(
+                    f"Config({option}={parts}) does not divide the {ranks} "
+                    f"rank{'s' * (ranks > 1)}{whose}.{hint}"
+                )
+            )
+
     def _roll(self, kind: str) -> Roll:
-        transport, register = self._links.roll_calls[kind]
-        transport = copy.copy(transport)
+        transport = copy.copy(self._links.roll_calls[kind])
         transport.timeout = self._config.timeout
-        return Roll(transport, register)
+        return Roll(transport, self._links.register)
 
     def _transport(self, partition: Partition) -> Transport:
         if len(partition[0]) == 1:
             return Alone([self.rank], self.device)
         if self.device.type != "cpu":
-            backend = dist.get_default_backend_for_device(self.device)
-            return Native(self._group(backend, partition), self.device)
+            return Native(self._group(self._backend, partition), self.device)
         return self._on_cpu(partition)
 
     def _on_cpu(self, partition: Partition) -> Paired:
@@ -114,7 +155,8 @@ class Mesh:
         # All groups alike, since replicas must take the same steps.
         if self._config.transport == "auto" and host and all(map(host.joins_any, partition)):
             self._arena = self._arena or Shared.new_arena()
-            return Shared(group, timeout, host, self._arena)
+            self._made.append(shared := Shared(group, timeout, host, self._arena))
+            return shared
         return Paired(group, timeout)
 
     def _group(self, backend: str, partition: Partition, use: str = "") -> dist.ProcessGroup:
@@ -126,6 +168,12 @@ class Mesh:
                     backend=backend,
                 )[0]
         return self._links.groups[backend + use, partition]
+
+
+def _along(grid: np.ndarray, *axes: int) -> Partition:
+    """The groups of ranks that differ only on these axes."""
+    rows = np.moveaxis(grid, axes, range(-len(axes), 0))
+    return tuple(map(tuple, rows.reshape(-1, math.prod(rows.shape[-len(axes) :])).tolist()))
 
 
 @contextmanager

@@ -19,7 +19,14 @@ from typing import Any, NamedTuple
 import torch
 
 from shoal.comm.transport import Paired
-from shoal.errors import CheckpointError, MismatchError, PeerCheckpointError, PeerError, by_rank
+from shoal.errors import (
+    CheckpointError,
+    CutError,
+    MismatchError,
+    PeerCheckpointError,
+    PeerError,
+    by_rank,
+)
 
 _ENTRY = struct.Struct("<bqiid96s")
 _FAILURE, _REQUEST, _CALL = range(3)  # in order of precedence
@@ -50,6 +57,7 @@ class Register:
     )
     opened: int = 0
     waiting: str = ""  # the call or request that this rank has posted
+    narrowed: "tuple[Roll, Paired | None] | None" = None  # see `Roll.within`
     broken: str = ""  # why the ranks can no longer be trusted to be in step
 
 
@@ -64,12 +72,16 @@ class Roll:
 
     def meet(self, call: str, flags: int = 0) -> int:
         """Wait until every rank is in `call`. Returns the bits that any of them set in `flags`."""
+        self._refuse_if_narrowed(call)
         with _plainly():
             entries = self._attend(Entry(_CALL, 0, self.owner, 0, flags, call))
         return functools.reduce(operator.or_, (int(entry.value) for entry in entries))
 
-    def ask(self, verb: str, subject: int = 0, order: int = 0, value: float = 0.0) -> None:
-        """Wait until all ranks have served this request."""
+    def ask(
+        self, verb: str, subject: int = 0, order: int = 0, value: float = 0.0, local: bool = False
+    ) -> None:
+        """Wait until all ranks have served this request. A `local` one concerns one stage only."""
+        self._refuse_if_narrowed(verb, local)
         with _plainly():
             self._attend(Entry(_REQUEST, order, self.owner, subject, value, verb))
 
@@ -77,11 +89,27 @@ class Roll:
         """Every rank's message, all of one length. Only for ranks that have just agreed to."""
         if self._register.broken:
             raise PeerError(f"The ranks are out of step after an error: {self._register.broken}")
+        transport = self._register.narrowed[1] if self._register.narrowed else self._transport
         try:
-            return self._transport.share(message, tag)
+            return transport.share(message, tag) if transport else [message]
         except BaseException as error:
             self._register.broken = f"{type(error).__name__}: {error}"
             raise
+
+    @contextmanager
+    def within(self, section: Paired | None) -> Iterator[None]:
+        """While a pipeline's stages work apart, each holds the roll call among its own ranks."""
+        self._register.narrowed = self, section
+        try:
+            yield
+        finally:
+            self._register.narrowed = None
+
+    def keep_step(self) -> None:
+        """Inside `within`, serve the stage's other ranks until they have come this far."""
+        if self._register.narrowed and self._register.narrowed[1]:
+            with _plainly():
+                self._attend(Entry(_CALL, 0, self.owner, 0, 0, "a pipeline's action"))
 
     def close(self) -> None:
         self.servers, self.abandon_step = {}, lambda: None
@@ -103,6 +131,15 @@ class Roll:
             if not getattr(error, "known_to_all_ranks", False):
                 self._tell(error)
             raise
+
+    def _refuse_if_narrowed(self, verb: str, local: bool = False) -> None:
+        narrowed = self._register.narrowed
+        if narrowed and not (local and narrowed[0] is self):
+            whose = "" if narrowed[0] is self else ", for another engine's model,"
+            raise CutError(
+                f"`{verb}`{whose} needs every rank, but inside loss_fn the stages of a pipeline "
+                "work apart. Do it outside train_step() and evaluate()."
+            )
 
     def _tell(self, error: Exception) -> None:
         self._abandoning(error)

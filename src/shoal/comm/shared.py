@@ -14,10 +14,12 @@ from torch import Tensor
 
 from shoal.comm.arena import Arena, Region
 from shoal.comm.host import Host, receive
-from shoal.comm.transport import CACHED, Paired, sum_into
+from shoal.comm.lane import Wait
+from shoal.comm.transport import CACHED, LETTER_TAG, Paired, sum_into
 from shoal.geometry import Bounds
 
 _PLACE = struct.Struct("qqq")  # a region's size and offset, and a buffer's start within it
+_LETTER = struct.Struct("<bqq")  # a tag, and a region
 _LONGEST_MESSAGE = 16384  # a socket takes this much without waiting for its reader
 
 
@@ -100,6 +102,22 @@ class Shared(Paired):
         self.share(b"\0")
         return torch.cat(sums, out=whole.view(dtype)[: len(parts[0])])
 
+    def send(self, peer: int, body: Tensor) -> Wait:
+        if peer not in self._lines:
+            return super().send(peer, body)
+        region = self._arenas[self.rank].region_of(body)
+        assert region is not None
+        with self._with(peer):
+            self._lines[peer].send(_LETTER.pack(LETTER_TAG, region.size, region.offset))
+        return [body].clear  # until then its region is not used again
+
+    def receive(self, peer: int) -> Tensor:
+        if peer not in self._lines:
+            return super().receive(peer)
+        with self._with(peer):
+            notice = receive(self._lines[peer], _LETTER.pack(LETTER_TAG, 0, 0), self.timeout)[0]
+        return self._arenas[peer].view(Region(*_LETTER.unpack(notice)[1:]), torch.uint8)
+
     def close(self) -> None:
         self._arenas.clear()
 
@@ -125,14 +143,13 @@ class Shared(Paired):
     def _round(
         self, message: bytes, files: list[int]
     ) -> tuple[dict[int, bytes], dict[int, list[int]]]:
-        messages, received, peer = {self.rank: message}, {}, self.rank
-        try:
-            for peer, line in self._lines.items():  # noqa: B007 (the handler names the peer)
+        messages, received = {self.rank: message}, {}
+        for peer, line in self._lines.items():
+            with self._with(peer):
                 socket.send_fds(line, [message], files)
-            for peer, line in self._lines.items():
+        for peer, line in self._lines.items():
+            with self._with(peer):
                 messages[peer], received[peer] = receive(line, message, self.timeout)
-        except (TimeoutError, ConnectionError) as error:
-            raise self.lost(peer, timed_out=isinstance(error, TimeoutError)) from None
         return messages, received
 
 

@@ -1,8 +1,10 @@
 """The exchanges that everything else is built from, and their `torch.distributed` forms."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -10,10 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shoal.comm.lane import Wait
 from shoal.errors import PeerError
 from shoal.geometry import Bounds, even_bounds, single_owner
 
 CACHED = 1 << 18  # elements that are summed at a time, so that they stay in the cache
+LETTER_TAG = 2
 _RECEIVED = 1 << 21  # elements that are received at a time, which bounds the scratch memory
 
 
@@ -93,6 +97,9 @@ class Alone(Transport):
     def reduce(self, whole: Tensor, bounds: Bounds, into: Tensor, add: bool = False) -> None:
         (into.add_ if add else into.copy_)(whole)
 
+    def reduce_in_place(self, whole: Tensor, bounds: Bounds, dtype: torch.dtype) -> Tensor | None:
+        return whole if whole.dtype == dtype else None
+
 
 class Paired(Transport):
     """Gloo, by paired sends and receives: three times as fast as its own flat collectives."""
@@ -148,19 +155,45 @@ class Paired(Transport):
             self._swap({peer: parts[peer][window] for peer in self.peers}, received)
             sum_into(into[window], [mine, *received.values()], add)
 
+    def send(self, peer: int, body: Tensor) -> Wait:
+        """Bytes from `empty`. Call the result once `peer` is known to have received them."""
+        parts = (torch.tensor([len(body)], device="cpu"), body)
+        with self._with(peer):
+            works = [(peer, self._group.send([part], peer, LETTER_TAG)) for part in parts]
+        return partial(self._finish, works)
+
+    def receive(self, peer: int) -> Tensor:
+        """The next bytes that `peer` has sent. They may be its own buffer, so copy them."""
+        length = torch.empty(1, dtype=torch.int64, device="cpu")
+        self._swap({}, {peer: length}, LETTER_TAG)
+        body = torch.empty(int(length), dtype=torch.uint8, device="cpu")
+        self._swap({}, {peer: body}, LETTER_TAG)
+        return body
+
     def _swap(self, sends: dict[int, Tensor], receives: dict[int, Tensor], tag: int = 0) -> None:
         works: list[tuple[int, dist.Work]] = []
-        try:
-            for start, tensors in ((self._group.recv, receives), (self._group.send, sends)):
-                for peer, tensor in tensors.items():
-                    if tensor.numel():
+        for start, tensors in ((self._group.recv, receives), (self._group.send, sends)):
+            for peer, tensor in tensors.items():
+                if tensor.numel():
+                    with self._with(peer):
                         works.append((peer, start([tensor], peer, tag)))
-            for peer, work in works:  # noqa: B007 (the handler names the peer)
-                work.wait(timedelta(seconds=self.timeout))
-        except RuntimeError as error:
-            raise self.lost(peer, timed_out="Timed out" in str(error)) from error
+        self._finish(works)
 
-    def lost(self, peer: int, timed_out: bool) -> PeerError:
+    def _finish(self, works: list[tuple[int, dist.Work]]) -> None:
+        for peer, work in works:
+            with self._with(peer):
+                work.wait(timedelta(seconds=self.timeout))
+
+    @contextmanager
+    def _with(self, peer: int) -> Iterator[None]:
+        try:
+            yield
+        except (TimeoutError, ConnectionError) as error:
+            raise self._lost(peer, timed_out=isinstance(error, TimeoutError)) from None
+        except RuntimeError as error:
+            raise self._lost(peer, timed_out="Timed out" in str(error)) from error
+
+    def _lost(self, peer: int, timed_out: bool) -> PeerError:
         if timed_out:
             return PeerError(
                 f"Rank {self.ranks[peer]} did not answer within {self.timeout:g} s. If it is only "

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from shoal.errors import ShoalError, listing
 from shoal.geometry import even_bounds
 
 IGNORED_LABEL = -100
+_FINGERPRINTED = 1 << 16  # elements of each column
 
 
 def map_columns(function: Callable[[Any], Any], nest: Any) -> Any:
@@ -89,6 +91,19 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return column.to(device, non_blocking=device.type != "cpu") if is_tensor else column
 
     return map_columns(move, batch)
+
+
+def fingerprint(batch: Any) -> int:
+    """Tells batches apart by their shapes and by a sample of their values."""
+    digest = xxhash.xxh3_64()
+    for column in _columns(batch):
+        if isinstance(column, Tensor) and column.layout == torch.strided and not column.is_nested:
+            sample = column.detach().reshape(-1)[:: column.numel() // _FINGERPRINTED | 1]
+            digest.update(repr(column.shape).encode())
+            digest.update(sample.cpu().clone().view(torch.uint8).numpy().data)
+        else:
+            digest.update(repr(column).encode())
+    return digest.intdigest()
 
 
 def weigh(returned: Any, batch: Any) -> tuple[Any, float]:

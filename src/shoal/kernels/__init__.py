@@ -11,18 +11,21 @@ from torch import Tensor
 from shoal.config import Config
 from shoal.kernels.attention import FastAttention
 from shoal.kernels.embedding import embedding
-from shoal.kernels.linear import addmm, linear
+from shoal.kernels.linear import Linear
 from shoal.kernels.processor import mkl_is_slow
 
 # Takes `Destinations`, then the operation's own arguments. None leaves the work to torch.
 Kernel = Callable[..., Tensor | None]
 
 
-def kernels_for(device: torch.device, config: Config) -> dict[Callable[..., Any], Kernel]:
-    """For the operations that read weights."""
-    if device.type != "cpu" or config.kernels == "stock":
-        return {}
-    return {F.linear: linear, torch.addmm: addmm, F.embedding: embedding}
+def kernels_for(
+    device: torch.device, config: Config, deferring: bool
+) -> dict[Callable[..., Any], Kernel]:
+    """For the operations that read weights. Only these can defer a weight's gradient."""
+    tuned = device.type == "cpu" and config.kernels == "auto"
+    linear = Linear(onednn=tuned and mkl_is_slow())
+    kernels: dict[Callable[..., Any], Kernel] = {F.linear: linear.linear, torch.addmm: linear.addmm}
+    return kernels | {F.embedding: embedding} if tuned else kernels if deferring else {}
 
 
 def activation_kernels(device: torch.device, config: Config) -> AbstractContextManager[object]:

@@ -21,8 +21,11 @@ class Place(NamedTuple):
             self.buffer.add_(gradient, alpha=self.multiple)
 
 
-# Called in backward. None means that the gradient must be returned to autograd as usual.
-Destination = Callable[[], Place | None]
+Write = Callable[[Place], None]
+
+# Called in backward, and runs the write then or later. False means that it will not, and that the
+# gradient must be returned to autograd as usual.
+Destination = Callable[[Write], bool]
 
 # Called in forward: the destination of a weight, or None for a tensor that is not a parameter.
 Destinations = Callable[[Tensor], Destination | None]

@@ -1,11 +1,12 @@
 """Embeddings whose backward touches only the rows that were looked up."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shoal.kernels.destination import SMALLEST_WEIGHT, Destination, Destinations
+from shoal.kernels.destination import SMALLEST_WEIGHT, Destination, Destinations, Place
 
 
 class _Embedding(torch.autograd.Function):
@@ -21,19 +22,20 @@ class _Embedding(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (ids,) = ctx.saved_tensors
-        if (place := ctx.destination()) is None:
-            dense = torch.ops.aten.embedding_dense_backward
-            return None, dense(gradient, ids, ctx.shape[0], ctx.padding, False), None, None
-        table, empty, multiple = place
-        rows, positions = ids.reshape(-1).unique(return_inverse=True)
-        # In fp32, or a frequent token's sum would stall in 16 bits.
-        wide = gradient.reshape(-1, ctx.shape[1]).to(
-            torch.promote_types(table.dtype, torch.float32)
-        )
-        sums = wide.new_zeros(len(rows), ctx.shape[1]).index_add_(0, positions, wide)
-        sums[rows == ctx.padding] = 0
-        (table.zero_() if empty else table).index_add_(0, rows, (sums * multiple).to(table.dtype))
-        return None, None, None, None
+        if ctx.destination(partial(_add_rows, ids, gradient, ctx.padding)):
+            return None, None, None, None
+        dense = torch.ops.aten.embedding_dense_backward
+        return None, dense(gradient, ids, ctx.shape[0], ctx.padding, False), None, None
+
+
+def _add_rows(ids: Tensor, gradient: Tensor, padding: int, place: Place) -> None:
+    table, empty, multiple = place
+    rows, positions = ids.reshape(-1).unique(return_inverse=True)
+    # In fp32, or a frequent token's sum would stall in 16 bits.
+    wide = gradient.reshape(-1, table.shape[1]).to(torch.promote_types(table.dtype, torch.float32))
+    sums = wide.new_zeros(len(rows), table.shape[1]).index_add_(0, positions, wide)
+    sums[rows == padding] = 0
+    (table.zero_() if empty else table).index_add_(0, rows, (sums * multiple).to(table.dtype))
 
 
 def embedding(

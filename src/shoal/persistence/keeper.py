@@ -45,8 +45,9 @@ class Keeper:
         schedulers: Sequence[LRScheduler],
         positions: Positions,
         mesh: Mesh,
+        keeper_of: Callable[[nn.Module], int],
     ) -> None:
-        self._model, self._state = model, ModelState(model, sharding, mesh)
+        self._model, self._state = model, ModelState(model, sharding, mesh, keeper_of)
         self._optimizers, self._weights = sharding.optimizers, sharding.custody.weights
         self._updater = updater
         self._run = RunState(sharding.optimizers, schedulers, updater, positions, mesh)

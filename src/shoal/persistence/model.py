@@ -1,6 +1,6 @@
 """The model's part of a checkpoint: its masters and buffers, under its own names."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,15 @@ from shoal.zero.unit import Slot
 
 
 class ModelState:
-    def __init__(self, model: nn.Module, sharding: Sharding, mesh: Mesh) -> None:
-        self._model, self._sharding, self._mesh = model, sharding, mesh
+    def __init__(
+        self,
+        model: nn.Module,
+        sharding: Sharding,
+        mesh: Mesh,
+        keeper_of: Callable[[nn.Module], int],
+    ) -> None:
+        """`keeper_of` gives the rank whose state of a module is the true one."""
+        self._model, self._sharding, self._mesh, self._keeper_of = model, sharding, mesh, keeper_of
         self.slots = {plain_name(slot.record.name): slot for slot in sharding.custody.weights.slots}
         # Where each frozen weight already lies on disk, and its count of changes at that time.
         self._on_disk: dict[str, tuple[int, dict[str, Any]]] = {}
@@ -47,7 +54,10 @@ class ModelState:
 
     def writes(self, slot: Slot) -> bool:
         """Replicas hold the same values, so they take turns."""
-        return slot.index % self._mesh.replicas.size == self._mesh.replicas.rank
+        replicas, first_holder = self._mesh.replicas, slot.unit.holders[0]
+        return (
+            first_holder == self._mesh.pipeline.rank and slot.index % replicas.size == replicas.rank
+        )
 
     def already_saved(self, root: Path) -> dict[str, Any]:
         """The manifest's entries for the frozen weights that this folder has, unchanged."""
@@ -83,12 +93,13 @@ class ModelState:
             model, buffers = self.describe(), self.buffers()
             for name in model["buffers"]:
                 snapshot.add_whole(f"model/{name}", buffers[name])
-            extras = {
-                name: each.get_extra_state() for name, each in self.with_extra_state().items()
-            }
-            snapshot.fragment["model"] = model | {
-                "extra_state": snapshot.encode(extras, "extra_state")
-            }
+            snapshot.fragment["model"] = model
+        extras = {
+            name: snapshot.encode(module.get_extra_state(), f"extra_state/{name}")
+            for name, module in self.with_extra_state().items()
+            if self._keeper_of(module) == self._mesh.rank
+        }
+        snapshot.fragment.setdefault("model", {})["extra_state"] = extras
 
     def copies_from_checkpoint(
         self, checkpoint: Checkpoint, strict: bool

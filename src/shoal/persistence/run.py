@@ -37,8 +37,10 @@ class RunState:
     def save(self, snapshot: Snapshot, writes: Callable[[Slot], bool]) -> None:
         rank, fragment = self._mesh.rank, snapshot.fragment
         fragment["optimizers"] = save_optimizers(self._optimizers, snapshot, writes, rank == 0)
-        generators = snapshot.encode(random_state(self._mesh.device), f"random/{rank}")
-        fragment["random"] = [{"place": {"data": rank}, "state": generators}]
+        fragment["random"], data_rank = [], self._mesh.data_rank
+        if rank == self._mesh.data_twins[data_rank][0]:
+            generators = snapshot.encode(random_state(self._mesh.device), f"random/{data_rank}")
+            fragment["random"].append({"place": {"data": data_rank}, "state": generators})
         if rank == 0:
             fragment |= {
                 "run": self._name,
@@ -52,7 +54,7 @@ class RunState:
 
     def plan(self, checkpoint: Checkpoint) -> Callable[[], None]:
         """Check and verify everything now, and return the function that all ranks then call."""
-        manifest, rank = checkpoint.manifest, self._mesh.rank
+        manifest, rank = checkpoint.manifest, self._mesh.data_rank
         if self._scheduler_classes != manifest["scheduler_classes"]:
             raise CheckpointError(
                 f"{checkpoint.directory} has the schedulers {manifest['scheduler_classes']}, not "

@@ -1,6 +1,7 @@
 """The weighted mean of the losses since the last step, and its gradient as `.grad` shows it."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,8 +10,8 @@ from shoal.comm.mesh import Mesh
 from shoal.comm.roll import Entry, agreed
 from shoal.errors import MismatchError, ShoalError, listing
 from shoal.precision import LossScale
-from shoal.zero.gradients import Gradients, Totals
-from shoal.zero.unit import Slot, Unit
+from shoal.zero.gradients import Gradients, Totals, Turn
+from shoal.zero.unit import Slot, Unit, assemble
 
 _UNSEEN = torch.ones((), device="cpu")  # stands for a gradient that nobody has read
 _AFTER_ALL_OTHERS = 1 << 50  # so that every rank has finished its backward passes
@@ -36,7 +37,8 @@ class Accumulation:
         mesh.roll.servers["calibrate"] = self._serve_calibrate
         mesh.roll.servers["zero_grad"] = lambda *_: self.clear()
 
-    def add(self, loss: Tensor, weight: float, last: bool) -> None:
+    def count(self, loss: Tensor, weight: float) -> Tensor:
+        """Take note of a loss, and return what backward starts from."""
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = (
                 f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
@@ -44,15 +46,30 @@ class Accumulation:
             raise ShoalError(f"The loss must be a tensor of one element, a mean; got {found}.")
         if self._was_zeroed():
             self._mesh.roll.ask("zero_grad")
+        if weight:  # otherwise its mean is 0/0, and so may its gradient be
+            self.weight += weight
+            self.loss_sum += loss.detach().to(self.loss_sum).reshape(()) * weight
+        return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * self._scale
+
+    def backward(
+        self,
+        outputs: Sequence[Tensor],
+        gradients: Sequence[Tensor | None],
+        weight: float,
+        *,
+        last: bool = False,
+        again: bool = False,
+        defer: bool = False,
+    ) -> Callable[[], None]:
+        """From a loss that `count` gave, or from a stage's outputs. See `Gradients.backward`."""
         self.calls += 1
-        if weight == 0:  # its mean is 0/0, and so may its gradient be
-            return
+        if weight == 0:
+            return lambda: None
         if not self.weight_unit:
             heaviest_first = -2000 - math.ceil(math.log2(weight))
-            self._mesh.roll.ask("calibrate", order=heaviest_first, value=weight)
-        self.weight += weight
-        self.loss_sum += loss.detach().to(self.loss_sum).reshape(()) * weight
-        self.gradients.backward(loss.reshape(()), self._scale, weight / self.weight_unit, last)
+            self._mesh.roll.ask("calibrate", order=heaviest_first, value=weight, local=True)
+        turn = Turn(weight / self.weight_unit, last, again)
+        return self.gradients.backward(outputs, gradients, turn, defer)
 
     def finish(self) -> Totals:
         """Reduce everything into the shards, edits included. All ranks must have agreed to this."""
@@ -118,13 +135,13 @@ class Accumulation:
             return
         totals = self._shown_totals = self.gradients.settle(self.weight)
         self._shown.update(dict.fromkeys(unit.slots))
-        if unit.gradient is not None:
-            whole = unit.gradient.new_empty(unit.numel)
-            torch.div(unit.gradient, self.divisor(totals), out=whole[unit.own])
-            self._mesh.shards.gather(whole, unit.bounds)
-            for slot in totals.used:
-                if slot.unit is unit:
-                    self._shown[slot] = slot.record.shaped(slot.of_whole(whole))
+        if used := [slot for slot in totals.used if slot.unit is unit]:
+            whole = unit.master.new_empty(unit.numel, dtype=unit.wide_dtype)
+            if unit.gradient is not None:
+                torch.div(unit.gradient, self.divisor(totals), out=whole[unit.own])
+            assemble(unit, whole, unit.bounds, self._mesh)
+            for slot in used:
+                self._shown[slot] = slot.record.shaped(slot.of_whole(whole))
 
     @torch.no_grad()
     def _take_back(self) -> None:

@@ -181,7 +181,7 @@ def share_buffers(buffers: Iterable[Tensor], mesh: Mesh, source: int = 0) -> Non
     for dtype in dict.fromkeys(buffer.dtype for buffer in dense if mesh.size > 1):
         alike = [buffer for buffer in dense if buffer.dtype == dtype]
         flat = torch.cat([buffer.detach().reshape(-1) for buffer in alike])
-        mesh.data.broadcast(flat.view(torch.uint8), source)
+        mesh.world.broadcast(flat.view(torch.uint8), source)
         for buffer, values in zip(alike, flat.split([b.numel() for b in alike]), strict=True):
             # Most never differ, and an expanded one cannot be written.
             if not torch.equal(buffer, values.view(buffer.shape)):

@@ -4,12 +4,14 @@ Backward only adds, and a unit may be reduced any number of times. So a guess th
 complete can cost an extra exchange, but never a wrong sum.
 """
 
+import operator
 import struct
 import weakref
 from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -19,9 +21,9 @@ from torch._C import DisableTorchFunctionSubclass
 from shoal.comm.lane import Wait
 from shoal.comm.mesh import Mesh
 from shoal.comm.roll import Entry
-from shoal.comm.transport import sum_into
+from shoal.comm.transport import Transport, sum_into
 from shoal.errors import ShoalError
-from shoal.kernels.destination import Place
+from shoal.kernels.destination import Place, Write
 from shoal.structure import ROOT
 from shoal.zero.unit import Slot, Unit
 from shoal.zero.weights import backward_order
@@ -47,6 +49,16 @@ class Totals:
     used: list[Slot]  # the parameters that got a gradient on some rank
 
 
+class Turn(NamedTuple):
+    """A backward pass's place among the others."""
+
+    # Applied as gradients are stored, so that hooks, and auxiliary losses that a model injects in
+    # backward, work on the scale of a mean loss.
+    multiple: float
+    last: bool  # no other pass over these weights comes before the step
+    again: bool  # another follows at once, and the sums are to stay here until then
+
+
 class Gradients:
     _engines_in_backward: ClassVar[int] = 0
 
@@ -58,55 +70,53 @@ class Gradients:
         self._slots = [slot for unit in units for slot in unit.slots]
         self._used = np.zeros(len(self._slots), dtype=np.uint8)  # here, since `settle`
         self._settled_used = self._used.copy()
-        self._multiple = 1.0
-        self._buffers: dict[Unit, _Buffer] = {}  # the last written at the end
+        self._turn = Turn(1.0, last=False, again=False)
+        self._do: Callable[[Callable[[], None]], None] = operator.call
+        self._buffers: dict[Unit, _Buffer] = {}
+        self._touched: dict[Unit, None] = {}  # open in this pass, the last written at the end
         self._sums: dict[Unit, Tensor] = {}  # of earlier 16-bit buffers, not yet reduced
         self._in_flight: deque[tuple[Wait, list[Tensor]]] = deque()
         self._missing: Counter[Unit] = Counter()
-        self._last = self._reduce_early = False
+        self._reduce_early = False
         self._task: int | None = None
+        shared = sorted({unit.holders for unit in units if len(unit.holders) > 1})
+        self._ties = {holders: mesh.across(holders) for holders in shared}
         self.handles = [
             self._hook(slot) for slot in self._slots if slot.unit.dtype.is_floating_point
         ]
         mesh.roll.servers["reduce"] = self._serve_reduce
 
-    def backward(self, loss: Tensor, scale: float, multiple: float, last: bool) -> None:
-        """Add `multiple` times the gradient of `loss * scale`. `last`: the step follows at once.
-
-        `multiple` is applied as gradients are stored, so that hooks, and auxiliary losses that a
-        model injects in backward, work on the scale of a mean loss.
-        """
-        self._multiple = multiple
+    def backward(
+        self, outputs: Sequence[Tensor], gradients: Sequence[Tensor | None], turn: Turn, defer: bool
+    ) -> Callable[[], None]:
+        """With `defer`, all that concerns the weights' gradients waits for the result's call."""
+        jobs: deque[Callable[[], None]] = deque()
+        self._do = jobs.append if defer else operator.call
         self.unsettled = True
-        self._last, self._reduce_early = last, self._sharded or last
-        for unit in list(self._buffers):
-            if unit.dtype != unit.wide_dtype:
-                self._widen(unit)
-        with DisableTorchFunctionSubclass():
-            trainable = [slot for slot in self._slots if slot.record.parameter.requires_grad]
-        self._missing = Counter(slot.unit for slot in trainable)
-        scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
-        if not scaled.requires_grad:  # this rank's branch holds nothing trainable
-            return
-        scaled.register_hook(self._note_task)
+        self._do(partial(self._begin, turn))
+        # A rank's branch may hold nothing trainable.
+        roots = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
+        for output, _ in roots:
+            output.register_hook(self._note_task)
         self.running = True
         Gradients._engines_in_backward += 1
         try:
-            scaled.backward()
+            torch.autograd.backward([pair[0] for pair in roots], [pair[1] for pair in roots])  # type: ignore[misc]
+            self._do(self._end)
         finally:
             Gradients._engines_in_backward -= 1
-            self.running, self._task = False, None
-        for unit in list(self._buffers):
-            self._complete(unit)
+            self.running, self._task, self._do = False, None, operator.call
+        return partial(_work_off, jobs)
 
-    def destination(self, slot: Slot) -> Place | None:
-        """Where a kernel may put a gradient itself.
+    def destination(self, slot: Slot, write: Write) -> bool:
+        """Let a kernel put a gradient in place itself.
 
-        None in any pass but the engine's own, such as a `torch.autograd.grad` nested in it.
+        Not in any pass but the engine's own, such as a `torch.autograd.grad` nested in it.
         """
-        if torch._C._current_graph_task_id() != self._task or torch.is_grad_enabled():
-            return None
-        return None if slot.record.parameter._backward_hooks else self._open(slot)
+        own_pass = torch._C._current_graph_task_id() == self._task and not torch.is_grad_enabled()
+        if allowed := own_pass and not slot.record.parameter._backward_hooks:
+            self._do(lambda: write(self._open(slot)))
+        return allowed
 
     def settle(self, weight: float) -> Totals:
         """Reduce what is still local. All ranks must have agreed to this."""
@@ -114,9 +124,10 @@ class Gradients:
         reports = self._mesh.roll.share(_WEIGHT.pack(weight) + held + self._used.tobytes())
         flags = np.max([np.frombuffer(each, np.uint8, offset=_WEIGHT.size) for each in reports], 0)
         for unit, widest in zip(self._units, flags, strict=False):
-            if widest != _NOTHING:
+            if widest != _NOTHING and unit.is_here:
                 self._reduce_last(unit, self._contribution(unit, widest, contribute=True))
         self._wait_until(0)
+        self._sum_ties(flags[len(held) :])
         self.unsettled = False
         self._settled_used |= flags[len(held) :]
         self._used[:] = 0
@@ -131,9 +142,20 @@ class Gradients:
         self.unsettled = False
         self._used[:] = self._settled_used[:] = 0
         self._buffers.clear()
+        self._touched.clear()
         self._sums.clear()
         for unit in self._units:
             unit.gradient = None
+
+    def _sum_ties(self, used: np.ndarray) -> None:
+        """Stages that share a weight each get the sum, so that their copies stay the same."""
+        for unit in self._units:
+            if (tie := self._ties.get(unit.holders)) and any(used[s.index] for s in unit.slots):
+                if unit.gradient is None:
+                    unit.gradient = (
+                        self._pool(unit).empty(unit.shard_numel, unit.wide_dtype).zero_()
+                    )
+                tie.all_reduce(unit.gradient)
 
     def _hook(self, slot: Slot) -> torch.utils.hooks.RemovableHandle:
         # A frozen parameter refuses a hook, but keeps one for when it is unfrozen.
@@ -160,35 +182,59 @@ class Gradients:
                 if Gradients._engines_in_backward:
                     return  # another engine's loss passes through this model, as in a GAN
                 raise ShoalError("Call engine.backward(loss) instead of loss.backward().")
-            if gradient is not None:
-                self._open(slot).put(gradient.to_dense())
-            self._missing[slot.unit] -= 1
-            if not self._missing[slot.unit] and slot.unit in self._buffers:
-                self._complete(slot.unit)
+            self._do(partial(self._store, slot, gradient))
+
+    def _begin(self, turn: Turn) -> None:
+        self._turn, self._touched = turn, {}
+        wanted = turn.last or (self._sharded and not turn.again)
+        self._reduce_early = wanted and self._mesh.data_size > 1
+        for unit in list(self._buffers):
+            if unit.dtype != unit.wide_dtype:
+                self._widen(unit)
+        with DisableTorchFunctionSubclass():
+            trainable = [slot for slot in self._slots if slot.record.parameter.requires_grad]
+        self._missing = Counter(slot.unit for slot in trainable)
+
+    def _end(self) -> None:
+        for unit in list(self._touched):
+            self._complete(unit)
+
+    def _store(self, slot: Slot, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self._open(slot).put(gradient.to_dense())
+        self._missing[slot.unit] -= 1
+        if not self._missing[slot.unit] and slot.unit in self._touched:
+            self._complete(slot.unit)
 
     def _open(self, slot: Slot) -> Place:
         unit = slot.unit
-        buffer = self._buffers.pop(unit, None)
-        if buffer is None:
+        if unit not in self._buffers:
             if self._reduce_early:
                 self._make_room(unit)
-            buffer = _Buffer(self._mesh.shards.empty(unit.numel, unit.dtype))
-        self._buffers[unit] = buffer
+            self._buffers[unit] = _Buffer(self._pool(unit).empty(unit.numel, unit.dtype))
+        buffer = self._buffers[unit]
+        self._touched[unit] = self._touched.pop(unit, None)
         first = slot not in buffer.written
         buffer.written.add(slot)
         self._used[slot.index] = True
-        return Place(slot.record.shaped(slot.of_whole(buffer.flat)), first, self._multiple)
+        return Place(slot.record.shaped(slot.of_whole(buffer.flat)), first, self._turn.multiple)
+
+    def _pool(self, unit: Unit, default: Transport | None = None) -> Transport:
+        """Whose buffers suit all the exchanges that this unit's gradient goes through."""
+        return self._mesh.world if len(unit.holders) > 1 else default or self._mesh.shards
 
     def _make_room(self, unit: Unit) -> None:
-        others = [each for each in self._buffers if each.block not in (ROOT, unit.block)]
+        others = [each for each in self._touched if each.block not in (ROOT, unit.block)]
         while len({each.block for each in others}) >= _BLOCKS_OPEN:
             self._complete(others.pop(0))
 
     def _complete(self, unit: Unit) -> None:
-        if self._last and unit.block == ROOT:
+        del self._touched[unit]
+        if self._turn.last and unit.block == ROOT:
             return  # nothing is left to overlap with, and `settle` needs less memory for it
         if self._reduce_early:
-            self._mesh.roll.ask("reduce", unit.index, backward_order(unit) + 1, self._held(unit))
+            order = backward_order(unit) + 1
+            self._mesh.roll.ask("reduce", unit.index, order, self._held(unit), local=True)
         elif unit in self._sums:
             self._widen(unit)
 
@@ -210,7 +256,7 @@ class Gradients:
         if unit in self._sums:
             sum_into(self._sums[unit], [flat], add=True)
         else:
-            self._sums[unit] = self._mesh.shards.empty(unit.numel, unit.wide_dtype).copy_(flat)
+            self._sums[unit] = self._pool(unit).empty(unit.numel, unit.wide_dtype).copy_(flat)
 
     def _serve_reduce(self, request: Entry, wanted: bool) -> None:
         unit = self._units[request.subject]
@@ -224,7 +270,7 @@ class Gradients:
         if contribute and self._held(unit) == held:
             return self._sums.pop(unit) if held == _WIDE else self._take(unit)
         dtype = unit.wide_dtype if held == _WIDE else unit.dtype
-        return self._mesh.shards.empty(unit.numel, dtype).zero_()
+        return self._pool(unit).empty(unit.numel, dtype).zero_()
 
     def _reduce_last(self, unit: Unit, local: Tensor) -> None:
         """No backward follows, so the sum may take the place of the local buffer."""
@@ -236,7 +282,7 @@ class Gradients:
 
     def _reduce(self, unit: Unit, local: Tensor) -> None:
         shards, replicas = self._mesh.shards, self._mesh.replicas
-        pool = replicas if replicas.size > 1 else shards
+        pool = self._pool(unit, replicas if replicas.size > 1 else shards)
         new_shard = partial(pool.empty, unit.shard_numel, unit.wide_dtype)
         add = unit.gradient is not None
         total = unit.gradient = new_shard() if unit.gradient is None else unit.gradient
@@ -256,3 +302,9 @@ class Gradients:
         while len(self._in_flight) > in_flight:
             self._in_flight[0][0]()
             self._in_flight.popleft()
+
+
+@torch.no_grad()
+def _work_off(jobs: deque[Callable[[], None]]) -> None:
+    while jobs:  # each job lets go of its activations as it ends
+        jobs.popleft()()

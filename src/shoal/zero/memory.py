@@ -17,7 +17,7 @@ class Memory:
     weights: int
     gradients: int
     optimizer: int  # its state, and the masters where they are not the weights themselves
-    unsharded: int  # what each rank would hold at stage 0
+    unsharded: int  # what each rank would hold at stage 0, with no pipeline
 
     @property
     def this_rank(self) -> int:
@@ -28,11 +28,12 @@ def measure_memory(units: list[Unit], optimizers: Optimizers, mesh: Mesh, zero: 
     """All ranks must have agreed to this."""
     weights = gradients = masters = whole = 0
     for unit in units:
-        weights += (unit.shard_numel if zero == 3 else unit.numel) * unit.dtype.itemsize
+        numel = unit.numel * unit.is_here
+        weights += (unit.shard_numel if zero == 3 else numel) * unit.dtype.itemsize
         master = 0 if unit.master.dtype == unit.dtype else unit.master.itemsize
         trained = any(slot.record.parameter.requires_grad for slot in unit.slots)
         gradient = unit.wide_dtype.itemsize if trained and optimizers.all else 0
-        gradients += (unit.shard_numel if zero >= 2 else unit.numel) * gradient
+        gradients += (unit.shard_numel if zero >= 2 else numel) * gradient
         masters += unit.shard_numel * master
         whole += unit.numel * (unit.dtype.itemsize + master + gradient)
     leaves = tree_leaves([list(optimizer.state.values()) for optimizer in optimizers.all])

@@ -6,10 +6,9 @@ the weight present, an edit reaches the master, and no hook on the model's outpu
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -22,12 +21,11 @@ from shoal.comm.roll import Roll
 from shoal.errors import ShoalError
 from shoal.kernels import Kernel
 from shoal.kernels.destination import Destination
+from shoal.operations import Effect, Operation, StandIn, effect_of, written_by
 from shoal.zero.accumulation import Accumulation
 from shoal.zero.saved import is_alias_of, saving_places
 from shoal.zero.unit import Slot
 from shoal.zero.weights import Weights
-
-Operation = Callable[..., Any]
 
 
 @dataclass
@@ -48,6 +46,8 @@ class _Held(Tensor):
     def __torch_function__(
         cls, func: Operation, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if len(types) > 1 and any(issubclass(each, StandIn) for each in types):
+            return NotImplemented
         with DisableTorchFunctionSubclass():
             return _dispatch(func, args, kwargs or {})
 
@@ -112,45 +112,6 @@ def let_go(slot: Slot) -> None:
     parameter.__dict__ = user_attributes(parameter)
 
 
-class _Kind(Enum):
-    BOOKKEEPING = auto()  # needs no values
-    READ = auto()
-    EDIT = auto()
-    RESHAPE = auto()  # in place
-    ASSIGN = auto()  # p.data = ...
-    IGNORED = auto()
-
-
-_NAMED_KINDS = {
-    name: kind
-    for kind, names in {
-        _Kind.BOOKKEEPING: """size dim ndimension numel nelement element_size get_device __len__
-            is_floating_point is_complex is_signed is_inference requires_grad_ register_hook
-            register_post_accumulate_grad_hook retain_grad backward grad __dir__ detach_
-            empty_like zeros_like ones_like new_empty new_zeros new_ones new_full new_tensor
-            _has_compatible_shallow_copy_type""",
-        _Kind.EDIT: """__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__
-            __imod__ __ipow__ __iand__ __ior__ __ixor__ __ilshift__ __irshift__""",
-        _Kind.RESHAPE: """set_ resize_ resize_as_ as_strided_ squeeze_ unsqueeze_ t_ transpose_
-            swapaxes_ swapdims_ share_memory_""",
-        _Kind.IGNORED: "_cudnn_rnn_flatten_weight",  # it would move weights out of their unit
-    }.items()
-    for name in names.split()
-}
-_VALUE_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "__cuda_array_interface__"}
-
-
-@functools.lru_cache(maxsize=4096)
-def _kind(func: Operation) -> _Kind:
-    name = getattr(func, "__name__", "").partition(".")[0]
-    if name in ("__get__", "__set__"):
-        if getattr(getattr(func, "__self__", None), "__name__", "") not in _VALUE_PROPERTIES:
-            return _Kind.BOOKKEEPING
-        return _Kind.READ if name == "__get__" else _Kind.ASSIGN
-    in_place = name.endswith("_") and not name.endswith("__")
-    return _NAMED_KINDS.get(name, _Kind.EDIT if in_place else _Kind.READ)
-
-
 def _held_in(values: Any) -> Iterator[_Held]:
     for value in values:
         if isinstance(value, list | tuple):
@@ -162,16 +123,14 @@ def _held_in(values: Any) -> Iterator[_Held]:
 
 @torch._disable_dynamo  # which weights are present is nothing that a compiled graph may assume
 def _dispatch(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
-    kind = _kind(func)
-    if kind is _Kind.BOOKKEEPING:
+    effect = effect_of(func)
+    if effect is Effect.BOOKKEEPING:
         return func(*args, **kwargs)
-    if kind is _Kind.IGNORED:
+    if effect is Effect.IGNORED:
         return None
-    if kind in (_Kind.ASSIGN, _Kind.RESHAPE) and isinstance(args[0], HeldParameter):
-        return _assign(args[0], args[1] if kind is _Kind.ASSIGN else None)
-    written = kwargs.get("out")
-    if kind is _Kind.EDIT or kwargs.get("inplace"):
-        written = args[0] if args else next(iter(kwargs.values()))
+    if effect in (Effect.ASSIGN, Effect.RESHAPE) and isinstance(args[0], HeldParameter):
+        return _assign(args[0], args[1] if effect is Effect.ASSIGN else None)
+    written = written_by(func, args, kwargs)
     if targets := list(_held_in([written])):
         _edit(func, args, kwargs, targets)
         return written
@@ -179,19 +138,17 @@ def _dispatch(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _make_present(operands: list[_Held]) -> None:
-    for weights in dict.fromkeys(each._custody.weights for each in operands):
-        if weights.come_and_go:
-            mine = [each for each in operands if each._custody.weights is weights]
-            stale = [
-                each for each in mine if getattr(each, "_generation", -1) != weights.generation
-            ]
-            weights.require([each._slot.unit for each in stale])
-            for view in stale:
-                if isinstance(view, WeightView):
-                    record = view._slot.record
-                    flat = record.parameter.new_empty(0, dtype=record.compute_dtype)
-                    record.shaped(flat.set_(view.untyped_storage())).copy_(record.parameter.data)
-                    view._generation = weights.generation
+    transient = [each for each in operands if each._slot.unit.comes_and_goes]
+    for weights in dict.fromkeys(each._custody.weights for each in transient):
+        mine = [each for each in transient if each._custody.weights is weights]
+        stale = [each for each in mine if getattr(each, "_generation", -1) != weights.generation]
+        weights.require([each._slot.unit for each in stale])
+        for view in stale:
+            if isinstance(view, WeightView):
+                record = view._slot.record
+                flat = record.parameter.new_empty(0, dtype=record.compute_dtype)
+                record.shaped(flat.set_(view.untyped_storage())).copy_(record.parameter.data)
+                view._generation = weights.generation
 
 
 def _read(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -203,7 +160,7 @@ def _read(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
     transient = [
         (each, each._slot, each._custody.weights)
         for each in operands
-        if each._custody.weights.come_and_go and torch.is_grad_enabled() and not transformed
+        if each._slot.unit.comes_and_goes and torch.is_grad_enabled() and not transformed
     ]
     with saving_places(transient) if transient else nullcontext():
         kernel = None if transformed else operands[0]._custody.kernels.get(func)
@@ -238,7 +195,7 @@ def _run_in_one_dtype(func: Operation, args: Any, kwargs: Any, operands: list[_H
     def widen(tensor: Tensor) -> Tensor:
         return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
 
-    kept = int(_kind(func) is _Kind.EDIT)  # the tensor being written must stay the same one
+    kept = int(effect_of(func) is Effect.EDIT)  # the tensor being written must stay the same one
     with torch.autocast(device, enabled=False):
         return func(*args[:kept], *tree_map_only(Tensor, widen, args[kept:]), **kwargs)
 

@@ -17,7 +17,7 @@ from shoal.zero import whole
 from shoal.zero.accumulation import Accumulation
 from shoal.zero.fill import Filler, Initialiser, refuse_unset, swapping
 from shoal.zero.optimizers import Optimizers, check_holds_no_parameters, is_elementwise
-from shoal.zero.parameter import Custody, hold
+from shoal.zero.parameter import Custody, HeldParameter, hold
 from shoal.zero.probe import check_separable
 from shoal.zero.saved import saving_places
 from shoal.zero.unit import Slot, make_units, note_changed
@@ -34,11 +34,12 @@ class Sharding:
         mesh: Mesh,
         config: Config,
         init: Initialiser | None,
+        deferring: bool,
     ) -> None:
-        self._model, shards = model, mesh.shards
+        self._model = model
         for optimizer in optimizers:
             check_holds_no_parameters(optimizer, records)
-            if shards.size > 1:
+            if mesh.shards.size * mesh.pipeline.size > 1:
                 check_separable(optimizer)
         trained = {record for record in owners if record.parameter.requires_grad}
         # A parameter with no optimizer yet may be given to any of them later.
@@ -48,7 +49,7 @@ class Sharding:
             for record in records
             if (not is_elementwise(owners[record]) if record in owners else any_needs_whole)
         }
-        units = make_units(records, trained, uncut, shards.rank, shards.size)
+        units = make_units(records, trained, uncut, mesh)
         weights = Weights(units, mesh, sharded=config.zero == 3)
         filler = Filler(model, weights, mesh)
         with swapping(model):
@@ -56,7 +57,8 @@ class Sharding:
         in_fp16 = any(record.compute_dtype == torch.float16 for record in owners)
         scale = LossScale(config.loss_scale) if in_fp16 else None
         accumulation = Accumulation(units, mesh, config.zero >= 2, scale)
-        self.custody = Custody(mesh.roll, weights, accumulation, kernels_for(mesh.device, config))
+        kernels = kernels_for(mesh.device, config, deferring)
+        self.custody = Custody(mesh.roll, weights, accumulation, kernels)
         self._handles = list(accumulation.gradients.handles)
         for slot in weights.slots:
             hold(slot, self.custody)
@@ -69,7 +71,7 @@ class Sharding:
         mesh.roll.abandon_step = self._abandon_step
         mesh.roll.servers["publish"] = lambda *_: self.publish()
         self._handles.append(model.register_forward_pre_hook(Hook(self._before_forward)))
-        if weights.come_and_go:
+        if any(unit.comes_and_goes for unit in units):
             self._hook_modules(model)
 
     def close(self) -> None:
@@ -111,21 +113,25 @@ class Sharding:
 
     def _hook_modules(self, model: nn.Module) -> None:
         """Compiled extensions read weights without `__torch_function__`, so modules ask too."""
-        slot_of = {id(slot.record.parameter): slot for slot in self.custody.weights.slots}
         for module in model.modules():
-            slots = [slot_of[id(each)] for each in module.parameters(recurse=False)]
-            if slots and not type(module).__module__.startswith("torch.nn."):
-                self._handles += around(module, partial(self._present, slots))
+            if _transient_slots(module) and not type(module).__module__.startswith("torch.nn."):
+                self._handles += around(module, partial(self._present, module))
         self._handles.append(model.register_forward_hook(Hook(self._after_forward)))
 
-    def _present(self, slots: list[Slot]) -> AbstractContextManager[object]:
-        weights = self.custody.weights
+    def _present(self, module: nn.Module) -> AbstractContextManager[object]:
+        weights, slots = self.custody.weights, _transient_slots(module)
         weights.require([slot.unit for slot in slots])
         transformed = torch._C._are_functorch_transforms_active()
-        if transformed or weights.lent or not torch.is_grad_enabled():
+        if transformed or not slots or not torch.is_grad_enabled():
             return nullcontext()
         return saving_places([(slot.record.parameter, slot, weights) for slot in slots])
 
     def _after_forward(self) -> None:
         if not torch.is_grad_enabled() and not in_backward():
             self.custody.weights.release_all()
+
+
+def _transient_slots(module: nn.Module) -> list[Slot]:
+    """Of the parameters that it has now: a pipeline puts stand-ins in the place of some."""
+    held = (each for each in module._parameters.values() if isinstance(each, HeldParameter))
+    return [each._slot for each in held if each._slot.unit.comes_and_goes]

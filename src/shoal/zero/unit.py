@@ -4,11 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 
+from shoal.comm.mesh import Mesh
 from shoal.geometry import Bounds, boxes, sliced_layout, whole_layout, within
 from shoal.structure import Record
 
@@ -26,7 +28,7 @@ class Slot:
 
     def __post_init__(self) -> None:
         self.bounds = within(self.unit.bounds, self.offset, self.record.numel)
-        self.own = slice(*self.bounds[self.unit.rank : self.unit.rank + 2])
+        self.own = _part(self.bounds, self.unit.rank)
         self.own_numel = self.own.stop - self.own.start
 
     def of_whole(self, buffer: Tensor) -> Tensor:
@@ -63,7 +65,9 @@ class Unit:
     master_dtype: torch.dtype  # at first: a frozen unit needs no more than it came with
     holds_whole_tensors: bool  # no shard boundary cuts a tensor
     bounds: Bounds
-    rank: int
+    holders: tuple[int, ...]  # the pipeline ranks that have it
+    rank: int | None  # among the shards; None if it is another stage's
+    comes_and_goes: bool = False  # the weights are gathered for each use
     slots: list[Slot] = field(default_factory=list, repr=False)
     master: Tensor = field(init=False, repr=False)  # this rank's shard of the true values
     weights: Tensor | None = field(default=None, repr=False)  # all of them, while present
@@ -75,11 +79,15 @@ class Unit:
 
     @property
     def own(self) -> slice:
-        return slice(self.bounds[self.rank], self.bounds[self.rank + 1])
+        return _part(self.bounds, self.rank)
 
     @property
     def shard_numel(self) -> int:
-        return self.bounds[self.rank + 1] - self.bounds[self.rank]
+        return self.own.stop - self.own.start
+
+    @property
+    def is_here(self) -> bool:
+        return self.rank is not None
 
     @property
     def wide_dtype(self) -> torch.dtype:
@@ -87,6 +95,18 @@ class Unit:
         if not self.master_dtype.is_floating_point:
             return self.master_dtype
         return torch.promote_types(self.master_dtype, torch.float32)
+
+
+def _part(bounds: Bounds, rank: int | None) -> slice:
+    return slice(0, 0) if rank is None else slice(*bounds[rank : rank + 2])
+
+
+def assemble(unit: Unit, whole: Tensor, bounds: Bounds, mesh: Mesh) -> None:
+    """Complete `whole` on every rank, from the part that each has filled. All must have agreed."""
+    if unit.is_here:
+        mesh.shards.gather(whole, bounds)
+    if len(unit.holders) < mesh.pipeline.size:
+        mesh.pipeline.broadcast(whole, unit.holders[0])
 
 
 def note_changed(slots: list[Slot]) -> None:
@@ -98,34 +118,35 @@ def note_changed(slots: list[Slot]) -> None:
             slot.changes += 1
 
 
+class _Kind(NamedTuple):
+    block: int
+    dtype: torch.dtype
+    master_dtype: torch.dtype
+    holders: tuple[int, ...]
+    uncut: bool
+    trained: bool
+
+
 def make_units(
-    records: list[Record],
-    trained: Container[Record],
-    whole: Container[Record],
-    rank: int,
-    size: int,
+    records: list[Record], trained: Container[Record], whole: Container[Record], mesh: Mesh
 ) -> list[Unit]:
     """One unit for each kind of parameter in each block. `whole` ones are never cut."""
-    kinds: dict[tuple[int, torch.dtype, torch.dtype, bool, bool], list[Record]] = defaultdict(list)
+    kinds: dict[_Kind, list[Record]] = defaultdict(list)
     for record in sorted(records, key=lambda record: record.block):
         master_dtype = torch.promote_types(record.dtype, record.compute_dtype)
         if record in trained:
             master_dtype = torch.promote_types(master_dtype, torch.float32)
-        kind = (
-            record.block,
-            record.compute_dtype,
-            master_dtype,
-            record in whole,
-            record in trained,
-        )
-        kinds[kind].append(record)
+        place = record.block, record.compute_dtype, master_dtype, record.holders
+        kinds[_Kind(*place, record in whole, record in trained)].append(record)
 
     units: list[Unit] = []
-    loads, count = [0] * size, 0
-    for (block, dtype, master_dtype, uncut, _), members in kinds.items():
+    size, count = mesh.shards.size, 0
+    loads: dict[tuple[int, ...], list[int]] = defaultdict(lambda: [0] * size)
+    for (block, dtype, master_dtype, holders, uncut, _), members in kinds.items():
         sizes = [record.numel for record in members]
-        layout = whole_layout(sizes, loads) if uncut else sliced_layout(sizes, size)
-        unit = Unit(len(units), block, dtype, master_dtype, uncut, layout.bounds, rank)
+        layout = whole_layout(sizes, loads[holders]) if uncut else sliced_layout(sizes, size)
+        rank = mesh.shards.rank if mesh.pipeline.rank in holders else None
+        unit = Unit(len(units), block, dtype, master_dtype, uncut, layout.bounds, holders, rank)
         for record, offset in zip(members, layout.offsets, strict=True):
             unit.slots.append(Slot(record, unit, count, offset))
             count += 1

@@ -108,15 +108,16 @@ class Updater:
 
     def _sum_over_ranks(self, used: list[Slot]) -> list[float]:
         """The squared norm of the reduced sums, and the weighted sum of the losses."""
-        sums = self._mesh.data.empty(2, torch.float64).zero_()
+        sums = self._mesh.world.empty(2, torch.float64).zero_()
         sums[1] = self._accumulation.loss_sum
-        pieces = [_own_gradient(slot) for slot in used]
+        here = self._mesh.pipeline.rank  # a weight that stages share counts on the first of them
+        pieces = [_own_gradient(slot) for slot in used if slot.unit.holders[0] == here]
         if sums.is_cpu:
             pieces = [part for piece in pieces for part in piece.split(_NORM_PIECE)]
         replicas = self._mesh.replicas  # they hold the same sums, so each measures a share
         if pieces := pieces[replicas.rank :: replicas.size]:
             sums[0] = torch.stack(torch._foreach_norm(pieces)).double().square().sum()
-        self._mesh.data.all_reduce(sums)
+        self._mesh.world.all_reduce(sums)
         return sums.tolist()
 
     def _count_skip(self, used: list[Slot], overflowed: bool) -> None:
@@ -125,7 +126,8 @@ class Updater:
             return
         cause = "Every loss had weight 0; check the labels."
         if overflowed:
-            mine = [slot.index for slot in used if not _own_gradient(slot).norm().isfinite()]
+            here = (slot for slot in used if slot.unit.is_here)
+            mine = [slot.index for slot in here if not _own_gradient(slot).norm().isfinite()]
             indices = sorted({index for each in self._mesh.roll.share_json(mine) for index in each})
             names = listing(self._weights.slots[index].record.name for index in indices)
             cause = f"Gradients are not finite: {names}. Check the data, the loss and the rate."

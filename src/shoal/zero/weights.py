@@ -2,7 +2,8 @@
 
 Ranks that share memory keep one copy of the weights between them. Otherwise each keeps its own,
 except at stage 3, where weights come and go block by block. Releasing a block only drops
-references, so a tensor that still points into it stays valid.
+references, so a tensor that still points into it stays valid. The weights of a pipeline's other
+stages come and go too, for code that reads them outside a step.
 """
 
 from collections.abc import Collection, Iterable
@@ -14,8 +15,9 @@ from shoal.comm.lane import Wait
 from shoal.comm.mesh import Mesh
 from shoal.comm.roll import Entry
 from shoal.structure import ROOT
-from shoal.zero.unit import Slot, Unit
+from shoal.zero.unit import Slot, Unit, assemble
 
+_FETCH = "a read of another stage's weight"
 _BLOCKS_KEPT = 2  # besides the root and a prefetched block
 
 
@@ -43,16 +45,16 @@ class Weights:
         self._successors: dict[tuple[bool, int], int] = {}
         for unit in units:
             self._blocks.setdefault(unit.block, []).append(unit)
-            if self._one_copy:
-                unit.weights = mesh.shards.common(unit.numel, unit.dtype)
-            elif not sharded:
-                unit.weights = mesh.shards.empty(unit.numel, unit.dtype)
+            unit.comes_and_goes = not unit.is_here or (sharded and not self._one_copy)
+            if not unit.comes_and_goes:
+                make = mesh.shards.common if self._one_copy else mesh.shards.empty
+                unit.weights = make(unit.numel, unit.dtype)
             if unit.weights is not None and unit.master_dtype == unit.dtype:
                 unit.master = unit.weights[unit.own]
             else:
                 unit.master = self._new(unit.shard_numel, unit.master_dtype)
-        self.come_and_go = sharded and not self._one_copy
         mesh.roll.servers["gather"] = self._serve_gather
+        mesh.roll.servers[_FETCH] = self._serve_fetch
 
     def attach(self, slot: Slot) -> None:
         """Point a parameter at its weights, or at NaN while they are absent."""
@@ -69,7 +71,8 @@ class Weights:
 
     def require(self, units: Collection[Unit]) -> None:
         """Make these weights present. Any rank may, at any time: the others serve it."""
-        if not self.come_and_go or self.lent:
+        units = [unit for unit in units if unit.comes_and_goes]
+        if not units or self.lent:
             return
         # Under `torch.func`, autograd's saved weights cannot be gathered again.
         self._pinned |= torch._C._are_functorch_transforms_active()
@@ -86,24 +89,30 @@ class Weights:
             if successor not in self._recent:
                 self._recent.append(successor)
             for unit in self._blocks[successor]:
-                self._request(unit)
+                if unit.is_here:
+                    self._request(unit)
+
+    def keep(self, wanted: bool) -> None:
+        """Keep all that is gathered from now on, or let it all go."""
+        self._pinned = wanted
+        if not wanted:
+            self.release_all()
 
     def release_all(self) -> None:
-        if self.come_and_go:
-            for block in (ROOT, *self._recent):
-                self._release(block)
-            self._recent, self._previous, self._pinned = [], ROOT, False
+        for block in (ROOT, *self._recent):
+            self._release(block)
+        self._recent, self._previous, self._pinned = [], ROOT, False
 
     def read(self, slot: Slot) -> Tensor:
         """A parameter's true values, flat and whole. All ranks must have agreed to this."""
         values = self._new(slot.record.numel, slot.unit.master.dtype)
         values[slot.own] = slot.of_shard(slot.unit.master)
-        self._mesh.shards.gather(values, slot.bounds)
+        assemble(slot.unit, values, slot.bounds, self._mesh)
         return values.to(slot.unit.wide_dtype)
 
     def write(self, slot: Slot, values: Tensor, source: int = 0) -> None:
         """Make rank `source`'s flat values the true ones. All ranks must have agreed to this."""
-        self._mesh.data.broadcast(values, source)
+        self._mesh.world.broadcast(values, source)
         self.store(slot, values)
 
     def store(self, slot: Slot, values: Tensor) -> None:
@@ -120,7 +129,7 @@ class Weights:
     def publish(self, units: Iterable[Unit]) -> None:
         """Bring the weights up to date with these units' masters."""
         for unit in units:
-            if unit.weights is not None and not self.come_and_go:
+            if unit.weights is not None and not unit.comes_and_goes:
                 if unit.master.dtype != unit.dtype:
                     unit.weights[unit.own] = unit.master
                 if not self._one_copy:
@@ -135,7 +144,8 @@ class Weights:
     def close(self) -> None:
         for unit in self.units:
             unit.weights, unit.master = None, self._new(0, unit.master_dtype)
-        self.units, self._absent, self.come_and_go = [], {}, False
+            unit.comes_and_goes = False
+        self.units, self._absent = [], {}
 
     def _new(self, numel: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(numel, dtype=dtype, device=self._mesh.device)
@@ -151,7 +161,7 @@ class Weights:
 
     def _release(self, block: int) -> None:
         for unit in self._blocks.get(block, ()):
-            if unit.weights is not None:
+            if unit.weights is not None and unit.comes_and_goes:
                 self._arrivals.pop(unit, lambda: None)()
                 unit.weights = None
                 for slot in unit.slots:
@@ -160,10 +170,12 @@ class Weights:
     def _request(self, unit: Unit) -> None:
         if unit.weights is None:
             order = backward_order(unit) if in_backward() else unit.index
-            self._mesh.roll.ask("gather", unit.index, order)
+            verb = "gather" if unit.is_here else _FETCH
+            self._mesh.roll.ask(verb, unit.index, order, local=unit.is_here)
 
     def _serve_gather(self, request: Entry, wanted: bool) -> None:
-        unit = self.units[request.subject]
+        if not (unit := self.units[request.subject]).is_here:
+            return
         weights = self._mesh.shards.empty(unit.numel, unit.dtype)
 
         def gather() -> None:
@@ -173,7 +185,19 @@ class Weights:
         arrival = self._mesh.lane.run(gather)
         if not wanted:
             return arrival()
-        unit.weights, self._arrivals[unit] = weights, arrival
+        self._arrivals[unit] = arrival
+        self._take(unit, weights)
+
+    def _serve_fetch(self, request: Entry, wanted: bool) -> None:
+        unit = self.units[request.subject]
+        weights = self._new(unit.numel, unit.dtype)
+        weights[unit.own] = unit.master
+        assemble(unit, weights, unit.bounds, self._mesh)
+        if wanted:
+            self._take(unit, weights)
+
+    def _take(self, unit: Unit, weights: Tensor) -> None:
+        unit.weights = weights
         for slot in unit.slots:
             self.attach(slot)
 

@@ -1,0 +1,26 @@
+"""Each suite is a set of contenders that train the same thing on the same ranks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from benchmarks import contenders, pipelines
+
+
+@dataclass(frozen=True)
+class Suite:
+    contenders: dict[str, contenders.Contender]
+    models: tuple[str, ...]
+    precisions: tuple[str, ...] = ("fp32",)
+    ranks: int = 2
+    data_rank: Callable[[int, int], int] = lambda rank, ranks: rank
+
+
+def _within_stage(rank: int, ranks: int) -> int:
+    return rank % (ranks // pipelines.STAGES)
+
+
+SUITES = {
+    "zero": Suite(contenders.CONTENDERS, ("gpt", "gpt2"), ("bf16", "fp32")),
+    "pipeline": Suite(pipelines.ALONE, ("gpt-8x64",), data_rank=_within_stage),
+    "pipeline-zero": Suite(pipelines.SHARDED, ("gpt-8x64",), ranks=4, data_rank=_within_stage),
+}

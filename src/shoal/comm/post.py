@@ -1,0 +1,163 @@
+"""Letters between the ranks of a pipeline: a note in JSON, and tensors of any shape.
+
+Sending never waits for the receiver, and a thread takes letters in as they come. So any order of
+work that respects the model's own dependencies is free of deadlock.
+"""
+
+import json
+import queue
+import threading
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shoal.comm.lane import Wait
+from shoal.comm.transport import Paired
+from shoal.geometry import round_up
+
+_ALIGNMENT = 64
+_LENGTH = 8  # bytes, before the header
+
+
+class Letter(NamedTuple):
+    note: Any
+    tensors: list[Tensor]
+
+
+class _Arrival(NamedTuple):
+    key: str
+    letter: Letter
+    confirmed: int  # how many of this rank's letters the sender had by then
+    waits: list[dist.Work]
+
+
+class Post:
+    """On GPUs the tensors go by `groups`, one for each direction, so that sends can cross."""
+
+    def __init__(
+        self, line: Paired, groups: Sequence[dist.ProcessGroup], device: torch.device
+    ) -> None:
+        self._line, self._groups, self._device = line, groups, device
+        self._arrivals: dict[int, queue.SimpleQueue[_Arrival | Exception]] = {}
+        self._early: dict[str, _Arrival] = {}
+        self._unconfirmed: dict[int, deque[Wait]] = defaultdict(deque)  # they keep their buffers
+        self._confirmed: Counter[int] = Counter()
+        self._received: Counter[int] = Counter()
+        if groups:
+            self._connect()
+
+    def expect(self, counts: Mapping[int, int]) -> None:
+        """Take in exactly this many letters from each rank."""
+        for peer, count in counts.items():
+            if peer != self._line.rank:
+                self._arrivals[peer] = queue.SimpleQueue()
+                threading.Thread(target=self._take_in, args=(peer, count), daemon=True).start()
+
+    def send(self, peer: int, key: str, letter: Letter) -> None:
+        tensors = [tensor.detach() for tensor in letter.tensors]
+        if peer == self._line.rank:
+            self._early[key] = _Arrival(key, Letter(letter.note, tensors), 0, [])
+            return
+        forms = [_form(tensor) for tensor in tensors]
+        header = json.dumps([key, letter.note, self._received[peer], forms]).encode()
+        header = len(header).to_bytes(_LENGTH) + header
+        apart = [self._goes_apart(form) for form in forms]
+        starts = _starts(len(header), forms, apart)
+        # Rounded up, so that a pool of buffers serves shapes that keep changing.
+        body = self._line.empty(1 << starts[-1].bit_length(), torch.uint8)[: starts[-1]]
+        body[: len(header)] = torch.frombuffer(bytearray(header), dtype=torch.uint8)
+        works = []
+        for tensor, form, start, is_apart in zip(tensors, forms, starts, apart, strict=False):
+            room = self._room(form) if is_apart else body[start:]
+            _shaped(room, form).copy_(tensor)
+            if is_apart:
+                works.append(self._groups[peer < self._line.rank].send([room], peer, 0))
+        sent = self._line.send(peer, body)
+
+        def wait() -> None:
+            sent()
+            for work in works:
+                work.wait()
+
+        self._unconfirmed[peer].append(wait)
+
+    def receive(self, peer: int, key: str) -> Letter:
+        while key not in self._early:
+            if isinstance(arrival := self._arrivals[peer].get(), Exception):
+                raise arrival
+            self._early[arrival.key] = arrival
+            self._received[peer] += 1
+            self._confirm(peer, arrival.confirmed - self._confirmed[peer])
+        arrival = self._early.pop(key)
+        for work in arrival.waits:
+            work.wait()
+        return arrival.letter
+
+    def settle(self) -> None:
+        """Let go of all buffers. Every rank must be known to have had its letters."""
+        for peer, waits in self._unconfirmed.items():
+            self._confirm(peer, len(waits))
+
+    def _confirm(self, peer: int, count: int) -> None:
+        for _ in range(count):
+            self._unconfirmed[peer].popleft()()
+            self._confirmed[peer] += 1
+
+    def _take_in(self, peer: int, count: int) -> None:
+        arrivals = self._arrivals[peer]
+        try:
+            for _ in range(count):
+                arrivals.put(self._open(peer, self._line.receive(peer)))
+        except Exception as error:
+            arrivals.put(error)
+
+    def _open(self, peer: int, body: Tensor) -> _Arrival:
+        end = _LENGTH + int.from_bytes(body[:_LENGTH].numpy().tobytes())
+        key, note, confirmed, forms = json.loads(body[_LENGTH:end].numpy().tobytes())
+        apart = [self._goes_apart(form) for form in forms]
+        tensors, works = [], []
+        for form, start, is_apart in zip(forms, _starts(end, forms, apart), apart, strict=False):
+            if is_apart:
+                room = self._room(form)
+                works.append(self._groups[peer > self._line.rank].recv([room], peer, 0))
+            tensors.append(_shaped(room, form) if is_apart else _shaped(body[start:], form).clone())
+        return _Arrival(key, Letter(note, tensors), confirmed, works)
+
+    def _goes_apart(self, form: list[Any]) -> bool:
+        return bool(self._groups and form[3] == self._device.type and _bytes(form))
+
+    def _room(self, form: list[Any]) -> Tensor:
+        return torch.empty(_bytes(form), dtype=torch.uint8, device=self._device)
+
+    def _connect(self) -> None:
+        """NCCL's first send to a rank blocks until that rank receives, so it is made here."""
+        rank, size = self._line.rank, self._line.size
+        token = torch.zeros(1, device=self._device)
+        pairs = {tuple(sorted((each, (each + 1) % size))) for each in range(size)}
+        for low, high in sorted(pair for pair in pairs if rank in pair):
+            for group, sender in zip(self._groups, (low, high), strict=True):
+                move = group.send if rank == sender else group.recv
+                move([token], low + high - rank, 0).wait()
+
+
+def _form(tensor: Tensor) -> list[Any]:
+    stride = torch.empty_like(tensor, device="meta").stride()  # dense, in the same memory order
+    return [str(tensor.dtype).removeprefix("torch."), tensor.shape, stride, tensor.device.type]
+
+
+def _bytes(form: list[Any]) -> int:
+    return torch.Size(form[1]).numel() * getattr(torch, form[0]).itemsize
+
+
+def _starts(header: int, forms: list[list[Any]], apart: list[bool]) -> list[int]:
+    sizes = [0 if is_apart else _bytes(form) for form, is_apart in zip(forms, apart, strict=True)]
+    return list(accumulate(round_up(size, _ALIGNMENT) for size in (header, *sizes)))
+
+
+def _shaped(room: Tensor, form: list[Any]) -> Tensor:
+    return room[: _bytes(form)].view(getattr(torch, form[0])).as_strided(form[1], form[2])

@@ -1,0 +1,1 @@
+"""Pipelines: where a model is cut, how one stage of it runs, and in which order work is done."""
