@@ -32,7 +32,7 @@ class Setting:
 @dataclass(frozen=True)
 class Contender:
     prepare: Callable[[nn.Module, Setting], Step]
-    league: str | None  # it is compared with the peers of the same league
+    league: str | None = ""  # it is compared with the peers of the same league
     is_peer: bool = False
 
 

@@ -59,14 +59,14 @@ def _torch(model: nn.Module, setting: Setting, zero_bubble: bool, reshard: bool 
     else:
         schedule = pipelining.Schedule1F1B(stages[0], MICRO_BATCHES, _loss)
     optimizer, first, last = adamw(parts), 0 in mine, len(bounds) - 1 in mine
-    ends = [layers[0]] * first + [layers[-1][1]] * last
+    ends = [layers[0].weight] * first + [model.head.weight] * last
 
     def step(batch: Tensor) -> Tensor:
         losses: list[Tensor] = []
         inputs = [batch[:, :-1].contiguous()] * first
         options = {"target": batch[:, 1:], "losses": losses} if last else {}
         schedule.step(*inputs, **options, return_outputs=False)
-        tied = [getattr(end.weight.grad, "_local_tensor", end.weight.grad) for end in ends]
+        tied = [getattr(end.grad, "_local_tensor", end.grad) for end in ends]
         if len(tied) == 1:
             dist.all_reduce(tied[0], group=group)
         elif tied and tied[0] is not tied[1]:
@@ -100,29 +100,29 @@ def _deepspeed(model: nn.Module, setting: Setting) -> Step:
     return step
 
 
-def _shoal(league: str, **options: object) -> Contender:
-    layout = {"pipeline": STAGES, "micro_batches": MICRO_BATCHES}
-    return Contender(partial(shoal_step, **layout, **options), league)
+def _shoal(**options: object) -> Contender:
+    return Contender(partial(shoal_step, pipeline=STAGES, micro_batches=MICRO_BATCHES, **options))
 
 
-def _torch_peer(league: str, zero_bubble: bool, reshard: bool | None = None) -> Contender:
-    return Contender(partial(_torch, zero_bubble=zero_bubble, reshard=reshard), league, True)
+def _torch_peer(zero_bubble: bool, reshard: bool | None = None) -> Contender:
+    return Contender(partial(_torch, zero_bubble=zero_bubble, reshard=reshard), is_peer=True)
 
 
 ALONE = {
-    "torch-1f1b": _torch_peer("", zero_bubble=False),
-    "torch-zb-v": _torch_peer("", zero_bubble=True),
-    "deepspeed": Contender(_deepspeed, "", is_peer=True),
-    "shoal": _shoal(""),
-    "shoal-stock": _shoal("", kernels="stock"),
-    "shoal-collective": _shoal("", transport="collective"),
-    "shoal-1f1b": _shoal("", schedule="1f1b"),
+    "torch-1f1b": _torch_peer(zero_bubble=False),
+    "torch-zb-v": _torch_peer(zero_bubble=True),
+    "deepspeed": Contender(_deepspeed, is_peer=True),
+    "shoal": _shoal(),
+    "shoal-stock": _shoal(kernels="stock"),
+    "shoal-collective": _shoal(transport="collective"),
+    "shoal-1f1b": _shoal(schedule="1f1b"),
 }
-SHARDED = {}
-for _zero in (2, 3):
-    SHARDED |= {
-        f"torch-1f1b-fsdp2-{_zero}": _torch_peer(f"{_zero}", False, reshard=_zero == 3),
-        f"torch-zb-v-fsdp2-{_zero}": _torch_peer(f"{_zero}", True, reshard=_zero == 3),
-        f"shoal-{_zero}": _shoal(f"{_zero}", zero=_zero),
-        f"shoal-{_zero}-collective": _shoal(f"{_zero}", zero=_zero, transport="collective"),
-    }
+# Torch's ZB-V leaves weights without a gradient when FSDP2 reshards them, so that row is missing.
+SHARDED = {
+    "torch-1f1b-keep": _torch_peer(zero_bubble=False, reshard=False),
+    "torch-1f1b-reshard": _torch_peer(zero_bubble=False, reshard=True),
+    "torch-zb-v-keep": _torch_peer(zero_bubble=True, reshard=False),
+    "shoal-2": _shoal(zero=2),
+    "shoal-3": _shoal(zero=3),
+    "shoal-3-collective": _shoal(zero=3, transport="collective"),
+}

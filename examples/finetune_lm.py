@@ -15,6 +15,8 @@ from torch import Tensor, nn
 
 import shoal
 
+LAYOUT = ("pipeline",)  # a checkpoint resumes under any
+
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -29,8 +31,9 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--eval-every", type=int, default=20, metavar="STEPS")
     parser.add_argument("--held-out", type=int, default=32, help="sequences, from the text's end")
     parser.add_argument("--zero", type=int, default=3)
+    parser.add_argument("--pipeline", type=int, default=1, metavar="RANKS")
     parser.add_argument("--precision", default="fp32")
-    parser.add_argument("--micro-batches", type=int, default=1)
+    parser.add_argument("--micro-batches", type=int, help="default: 1, or 2 x --pipeline")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, help="a folder for the result")
     parser.add_argument("--checkpoints", help="saves and resumes here (default: by the arguments)")
@@ -40,9 +43,12 @@ def parse() -> argparse.Namespace:
             parser.error(f"--{name.replace('_', '-')} must be at least 1")
     if args.out and args.out.is_file():
         parser.error(f"--out {args.out} is a file")
+    if args.micro_batches is None:
+        args.micro_batches = 2 * args.pipeline if args.pipeline > 1 else 1
     if args.checkpoints is None:
         # The same command resumes. Another experiment does not pick this one up.
-        recipe = repr(vars(args) | {"steps": 0, "out": "", "ranks": os.getenv("WORLD_SIZE", "1")})
+        recipe = vars(args) | {"steps": 0, "out": "", "ranks": os.getenv("WORLD_SIZE", "1")}
+        recipe = repr({name: value for name, value in recipe.items() if name not in LAYOUT})
         args.checkpoints = f"checkpoints/finetune-{zlib.crc32(recipe.encode()):08x}"
     return args
 
@@ -83,7 +89,11 @@ def loss_fn(model: nn.Module, ids: Tensor) -> tuple[Tensor, Tensor]:
 def main() -> None:
     args = parse()
     config = shoal.Config(
-        zero=args.zero, precision=args.precision, micro_batches=args.micro_batches, clip_norm=1.0
+        zero=args.zero,
+        pipeline=args.pipeline,
+        precision=args.precision,
+        micro_batches=args.micro_batches,
+        clip_norm=1.0,
     )
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
@@ -98,7 +108,7 @@ def main() -> None:
 
     def report(prefix: str) -> None:
         loss = engine.evaluate(engine.loader(held_out, args.batch_size, shuffle=False), loss_fn)
-        if engine.data_rank == 0:
+        if engine.rank == 0:
             print(f"Step {engine.steps}: {prefix}held-out loss {loss:.4f}", flush=True)
 
     engine.load(args.checkpoints, missing_ok=True)
@@ -112,7 +122,7 @@ def main() -> None:
 
     if args.out:
         engine.export(args.out)
-        if engine.data_rank == 0:
+        if engine.rank == 0:
             tokenizer.save_pretrained(args.out)
 
 

@@ -1,6 +1,5 @@
 """Each kernel against torch's own operation, with the oneDNN path forced on any processor."""
 
-from unittest import mock
 
 import pytest
 import torch
