@@ -95,7 +95,7 @@ def fully_sharded(model: nn.Module, setting: Setting, reshard: bool) -> nn.Modul
     return model
 
 
-def _fsdp2(model: nn.Module, setting: Setting, reshard: bool) -> Step:
+def fsdp2_step(model: nn.Module, setting: Setting, reshard: bool) -> Step:
     return _plain_loop(fully_sharded(model, setting, reshard), setting, autocast=False)
 
 
@@ -113,15 +113,15 @@ def deepspeed_config(setting: Setting, stage: int) -> dict[str, Any]:
     }
 
 
-def deepspeed_engine(model: nn.Module, setting: Setting, stage: int) -> Any:
+def deepspeed_engine(model: nn.Module, setting: Setting, stage: int, **more: Any) -> Any:
     import deepspeed
 
-    config = deepspeed_config(setting, stage)
+    config = deepspeed_config(setting, stage) | more
     return deepspeed.initialize(model=model, optimizer=adamw(model), config=config)[0]
 
 
-def _deepspeed(model: nn.Module, setting: Setting, stage: int) -> Step:
-    engine = deepspeed_engine(model, setting, stage)
+def deepspeed_step(model: nn.Module, setting: Setting, stage: int, **more: Any) -> Step:
+    engine = deepspeed_engine(model, setting, stage, **more)
 
     def step(batch: Tensor) -> Tensor:
         loss = next_token_loss(engine, batch)
@@ -143,12 +143,12 @@ def shoal_step(model: nn.Module, setting: Setting, **options: Any) -> Step:
 CONTENDERS = {
     "floor": Contender(_floor, None),
     "ddp": Contender(_ddp, "0", is_peer=True),
-    "fsdp2-keep": Contender(partial(_fsdp2, reshard=False), "2", is_peer=True),
-    "fsdp2-reshard": Contender(partial(_fsdp2, reshard=True), "3", is_peer=True),
+    "fsdp2-keep": Contender(partial(fsdp2_step, reshard=False), "2", is_peer=True),
+    "fsdp2-reshard": Contender(partial(fsdp2_step, reshard=True), "3", is_peer=True),
 }
 for _stage in (1, 2, 3):
     CONTENDERS[f"deepspeed-{_stage}"] = Contender(
-        partial(_deepspeed, stage=_stage), f"{_stage}", True
+        partial(deepspeed_step, stage=_stage), f"{_stage}", True
     )
 for _stage in (0, 1, 2, 3):
     for _suffix, _options in {

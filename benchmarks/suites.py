@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks import contenders, pipelines
+from benchmarks import contenders, pipelines, tensor
 
 
 @dataclass(frozen=True)
@@ -23,4 +23,6 @@ SUITES = {
     "zero": Suite(contenders.CONTENDERS, ("gpt", "gpt2"), ("bf16", "fp32")),
     "pipeline": Suite(pipelines.ALONE, ("gpt-8x64",), data_rank=_within_stage),
     "pipeline-zero": Suite(pipelines.SHARDED, ("gpt-8x64",), ranks=4, data_rank=_within_stage),
+    "tensor": Suite(tensor.SPLIT, ("llama",), data_rank=lambda rank, ranks: 0),
+    "recompute": Suite(tensor.RECOMPUTING, ("llama-4x512",), ("bf16", "fp32")),
 }

@@ -37,7 +37,17 @@ def _gpt2() -> nn.Module:
     return GPT2LMHeadModel(GPT2Config(use_cache=False))
 
 
+def _llama() -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_attention_heads": 8}
+    config = LlamaConfig(vocab_size=8192, num_hidden_layers=8, use_cache=False, **sizes)
+    return LlamaForCausalLM(config)
+
+
 WORKLOADS = {
+    "llama": Workload(_llama, "model.layers", vocabulary=8192, rows=2, length=128),
+    "llama-4x512": Workload(_llama, "model.layers", vocabulary=8192, rows=4, length=512),
     "gpt": Workload(_gpt, "blocks", vocabulary=16384, rows=2, length=128),
     "gpt-8x64": Workload(_gpt, "blocks", vocabulary=16384, rows=8, length=64),
     "gpt2": Workload(_gpt2, "transformer.h", vocabulary=50257, rows=1, length=128),

@@ -116,7 +116,7 @@ class Twins:
         assert_same_on_all_ranks(weights)
         plain = dict(self.plain.named_parameters())
         for slot, piece in self.engine._sharding.optimizers.pieces.items():
-            if slot.own.stop > slot.own.start:
+            if self.engine._sharding.optimizers.steps_on(slot):
                 self._check_state(slot, piece, plain[slot.record.name])
 
     def _check_state(self, slot, piece, parameter):
@@ -125,7 +125,7 @@ class Twins:
             assert state.keys() == expected.keys(), slot.record.name
             for key, value in expected.items():
                 if torch.is_tensor(value) and value.shape != state[key].shape:
-                    value = value.as_strided((value.numel(),), (1,))[slot.own]
+                    value = slot.part_of(value.as_strided((value.numel(),), (1,)))[slot.own]
                 assert_close(
                     state[key], value, check_dtype=False, check_device=False, **self.tolerance
                 )

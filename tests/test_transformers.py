@@ -31,13 +31,31 @@ def build(family, depth=3):
     if family == "mixtral":
         heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 3}
         return hf.MixtralForCausalLM(hf.MixtralConfig(vocab_size=29, **heads, **sizes))
-    return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=29, num_attention_heads=2, **sizes))
+    if family == "llama":
+        return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=29, num_attention_heads=2, **sizes))
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4, "pad_token_id": 20}
+    sizes |= {
+        "gpt_neox": {"rotary_pct": 1.0},
+        "deepseek_v3": {
+            "num_key_value_heads": 4,
+            "q_lora_rank": 6,
+            "kv_lora_rank": 6,
+            "qk_rope_head_dim": 4,
+            "qk_nope_head_dim": 4,
+            "v_head_dim": 4,
+        },
+    }.get(family, {})
+    return hf.AutoModelForCausalLM.from_config(
+        hf.AutoConfig.for_model(family, vocab_size=29, **sizes)
+    )
 
 
-def with_lora(model):
+def with_lora(model, **options):
     import peft
 
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+    return peft.get_peft_model(
+        model, peft.LoraConfig(**({"r": 2, "target_modules": ["q_proj", "v_proj"]} | options))
+    )
 
 
 def images(step):

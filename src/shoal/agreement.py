@@ -1,4 +1,4 @@
-"""Before step 1: every rank has built the same thing, and twins draw the same numbers."""
+"""The check, before step 1, that every rank has built the same thing."""
 
 import dataclasses
 import hashlib
@@ -7,10 +7,8 @@ from itertools import zip_longest
 
 from torch import nn, optim
 
-from shoal.comm.mesh import Mesh
 from shoal.comm.roll import Roll, agreed
 from shoal.config import Config
-from shoal.data.random_state import listed_random_state, set_listed_random_state
 from shoal.errors import MismatchError, by_rank
 from shoal.structure import Record, group_settings
 
@@ -42,10 +40,3 @@ def check_ranks_agree(
         rows = zip_longest(*roll.share_json(facts), fillvalue="nothing more")
         differing = next(row for row in rows if len(set(row)) > 1)
         raise agreed(MismatchError(f"The ranks built different engines ({by_rank(differing)})."))
-
-
-def share_generators(mesh: Mesh) -> None:
-    """Ranks with one data rank load the same batches, whose random changes must be the same too."""
-    if mesh.data_size < mesh.size:
-        everyones = mesh.roll.share_json(listed_random_state(mesh.device))
-        set_listed_random_state(everyones[mesh.data_twins[mesh.data_rank][0]], mesh.device)

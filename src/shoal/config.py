@@ -1,6 +1,7 @@
 """The engine's options, and the checks that need neither a model nor other ranks."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from os import PathLike
 from typing import Literal, get_args, get_origin
@@ -8,14 +9,17 @@ from typing import Literal, get_args, get_origin
 from shoal.errors import ConfigError
 
 # Options of features that this release lacks. Each raises unless it is left at its default.
-_RESERVED = (
-    "tensor",
-    "recompute",
-    "partition_activations",
-    "offload",
-    "offload_dir",
-    "compile",
-)
+_RESERVED = ("offload", "offload_dir", "compile")
+
+_NEEDS = {
+    "schedule": "pipeline",
+    "cuts": "pipeline",
+    "layer_order": "pipeline",
+    "every_stage": "pipeline",
+    "tensor_plan": "tensor",
+    "sequence_parallel": "tensor",
+    "partition_activations": "recompute",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +34,14 @@ class Config:
     pipeline: int = 1
     schedule: Literal["auto", "gpipe", "1f1b", "interleaved", "breadth-first", "zb-v"] = "auto"
     cuts: tuple[str, ...] | None = None
+    layer_order: tuple[str, ...] | None = None
     every_stage: tuple[str | type, ...] = ()
     tensor: int = 1
-    recompute: bool = False
+    tensor_plan: Mapping[str, str] | tuple[tuple[str, str], ...] | None = None
+    sequence_parallel: bool = False
+    recompute: bool | int | Literal["selective"] = False
     partition_activations: bool = False
+    offload_activations: bool = False
     offload: str = "none"
     offload_dir: str | PathLike[str] | None = None
     compile: bool = False
@@ -53,12 +61,14 @@ class Config:
                 choices = get_args(field.type)
                 valid = value in choices and type(value) is type(choices[0])
                 self._require(field.name, valid, f"one of {', '.join(map(repr, choices))}")
+            if field.type is bool:
+                self._require(field.name, isinstance(value, bool), "True or False")
             if field.name in _RESERVED and value != field.default:
                 raise ConfigError(
                     f"Config({field.name}={value!r}) is not available in this release; "
                     f"leave it at {field.default!r}."
                 )
-        for name in ("micro_batches", "replicas", "pipeline", "max_skipped_steps"):
+        for name in ("micro_batches", "replicas", "pipeline", "tensor", "max_skipped_steps"):
             self._require(name, _is_positive(getattr(self, name), int), "a whole number from 1")
         for name in ("clip_norm", "loss_scale"):
             value = getattr(self, name)
@@ -66,19 +76,31 @@ class Config:
         self._require("timeout", _is_positive(self.timeout), "a number of seconds above 0")
         for name in ("keep_fp32", "every_stage"):
             self._normalise_selectors(name, "name patterns or module classes")
-        if self.cuts is not None:
-            cuts = tuple(self.cuts) if isinstance(self.cuts, list | tuple) else (self.cuts,)
-            self._require("cuts", {type(each) for each in cuts} == {str}, "names of modules")
-            object.__setattr__(self, "cuts", cuts)
-        for name in ("schedule", "cuts", "every_stage"):
-            if self.pipeline == 1 and getattr(self, name) != getattr(Config, name):
-                raise ConfigError(f"Config({name}=...) applies only with a pipeline of 2 or more.")
+        for name in ("cuts", "layer_order"):
+            if (value := getattr(self, name)) is not None:
+                names = tuple(value) if isinstance(value, list | tuple) else (value,)
+                self._require(name, {type(each) for each in names} == {str}, "names of modules")
+                object.__setattr__(self, name, names)
+        for name, needed in _NEEDS.items():
+            if self._is_default(needed) and not self._is_default(name):
+                raise ConfigError(f"Config({name}=...) applies only with Config({needed}=...).")
+        valid = self.recompute is False or self.recompute is True or self.recompute == "selective"
+        expected = "True, False, 'selective', or n for every n-th block"
+        self._require("recompute", valid or _is_positive(self.recompute, int), expected)
+        if (plan := self.tensor_plan) is not None:
+            pairs = tuple(plan.items()) if isinstance(plan, Mapping) else plan
+            valid = isinstance(pairs, tuple) and all(map(_is_pair_of_texts, pairs))
+            self._require("tensor_plan", valid, "a mapping of name patterns to styles")
+            object.__setattr__(self, "tensor_plan", pairs)
         if self.units is not None and not _is_positive(self.units, int):
             self._normalise_selectors("units", "a size from 1, name patterns or module classes")
         if self.zero == 0 and self.replicas != 1:
             raise ConfigError("Config(zero=0) replicates on every rank; remove `replicas`.")
         if self.loss_scale is not None and self.precision != "fp16":
             raise ConfigError("Config(loss_scale=...) applies only with precision='fp16'.")
+
+    def _is_default(self, name: str) -> bool:
+        return getattr(self, name) == getattr(Config, name)
 
     def _require(self, name: str, valid: bool, expected: str) -> None:
         if not valid:
@@ -89,6 +111,10 @@ class Config:
         selectors = tuple(value) if isinstance(value, list | tuple | set) else (value,)
         self._require(name, all(isinstance(each, str | type) for each in selectors), expected)
         object.__setattr__(self, name, tuple(sorted(selectors, key=str)))
+
+
+def _is_pair_of_texts(value: object) -> bool:
+    return isinstance(value, tuple) and [*map(type, value)] == [str, str]
 
 
 def _is_positive(value: object, kind: type = float) -> bool:

@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from shoal import precision, structure
-from shoal.agreement import check_ranks_agree, share_generators
+from shoal.activations.blocks import Blocks
+from shoal.agreement import check_ranks_agree
 from shoal.comm.mesh import Mesh
 from shoal.comm.roll import agreed
 from shoal.comm.world import choose_device, join_world
@@ -21,12 +22,14 @@ from shoal.config import Config
 from shoal.data.batches import check_weight, split, to_device
 from shoal.data.loader import Loader, Share
 from shoal.data.position import Positions, disagreement
+from shoal.data.random_state import share_generators
 from shoal.errors import ConfigError, ShoalError
 from shoal.evaluation import Tally, evaluating
 from shoal.kernels import allocator
 from shoal.persistence.keeper import Keeper
 from shoal.pipeline.cut import cut_model
 from shoal.pipeline.runner import BatchFunction, Runner
+from shoal.tensor.splitting import Splitting
 from shoal.zero import whole
 from shoal.zero.fill import Initialiser, refuse_unset, share_buffers
 from shoal.zero.memory import Memory, measure_memory
@@ -78,6 +81,10 @@ class Engine:
             check_ranks_agree(mesh.roll, config, model, records, optimizers)
             mesh.divide()
             cut = cut_model(model, records, config)
+            splitting = Splitting(model, records, mesh, config)
+            self._compute = precision.Compute(model, config, self.device)
+            setting, is_apart = self._compute.for_reruns, lambda: splitting.group.is_apart
+            blocks = Blocks(cut.whole_blocks(model), mesh, config, setting, is_apart)
             self._sharding = Sharding(
                 model, records, optimizers, owners, mesh, config, init, cut.schedule.defers
             )
@@ -89,7 +96,7 @@ class Engine:
         self._updater = Updater(
             model, self._custody, self._sharding.optimizers, schedulers, mesh, config
         )
-        self._compute = precision.Compute(model, config, self.device)
+        self._handles = [*splitting.install(), *blocks.install(), *self._compute.install()]
         accumulation, keep_weights = self._custody.accumulation, self._custody.weights.keep
         self._runner = Runner(model, records, cut, mesh, self._run, accumulation, keep_weights)
         self._positions = Positions()
@@ -143,7 +150,8 @@ class Engine:
             tally = Tally()
             micro_batches = tally.deal(passed, self.config.micro_batches)
             for number, micro_batch, result in self._runner.evaluate(micro_batches, metric_fn):
-                tally.add(result, micro_batch, number)
+                if self._mesh.tensor.rank == 0:
+                    tally.add(result, micro_batch, number)
             self._mesh.roll.meet("the end of evaluate")
             return tally.combine(self._mesh.roll)
 
@@ -236,7 +244,8 @@ class Engine:
                 self._keeper.finish_saving()
                 self._keeper.close()
                 self._closed = True
-                self._compute.close()
+                while self._handles:
+                    self._handles.pop().remove()
                 self._sharding.close()
             self._mesh.close()
             self._positions.clear()

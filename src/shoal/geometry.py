@@ -16,6 +16,40 @@ class Layout:
     bounds: Bounds
 
 
+@dataclass(frozen=True)
+class Split:
+    """An axis of `length`, dealt to the ranks of a tensor group, as one of them sees it."""
+
+    axis: int
+    length: int
+    ranks: int
+    rank: int
+    segments: int = 1  # equal stretches of the axis, each of which is dealt by itself
+
+    @property
+    def bounds(self) -> Bounds:
+        return even_bounds(self.length // self.segments, self.ranks)
+
+    def runs(self, rank: int) -> list[range]:
+        start, stop = self.bounds[rank : rank + 2]
+        starts = range(0, self.length, self.length // self.segments)
+        return [range(at + start, at + stop) for at in starts]
+
+    def shape_of(self, shape: Sequence[int], rank: int) -> list[int]:
+        """A rank's part of a tensor whose other axes are those of `shape`."""
+        sides = list(shape)
+        sides[self.axis] = sum(map(len, self.runs(rank)))
+        return sides
+
+    def placed(self, start: int, length: int) -> Iterator[tuple[int, int, int]]:
+        """For a stretch of this rank's part: each piece's offset in it, true start and length."""
+        for number, run in enumerate(self.runs(self.rank)):
+            low = max(start, number * len(run))
+            high = min(start + length, (number + 1) * len(run))
+            if low < high:
+                yield low - start, run[low - number * len(run)], high - low
+
+
 def even_bounds(total: int, parts: int) -> Bounds:
     """Parts that differ by at most one element, the longer ones first."""
     size, longer = divmod(total, parts)

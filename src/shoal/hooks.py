@@ -1,12 +1,20 @@
-"""Module hooks that belong to one model only."""
+"""Ways to step into a model's passes, none of which a copy of the model inherits."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+
+from shoal.errors import ShoalError
+
+Swap = tuple[dict[str, Any], str, Any]  # a table of a module, a key, and a value for it
+
+
+class Handle(Protocol):
+    def remove(self) -> None: ...
 
 
 class Hook:
@@ -42,3 +50,59 @@ def around(
         module.register_forward_pre_hook(Hook(enter), prepend=True),
         module.register_forward_hook(Hook(leave), always_call=True),
     ]
+
+
+class _Wrapped:
+    def __init__(self, module: nn.Module, call: Callable[..., Any]) -> None:
+        self.__wrapped__ = module.forward  # Transformers reads its signature
+        self._table, self._call, self._was_own = vars(module), call, "forward" in vars(module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self.__wrapped__, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unchanged, (self.__wrapped__,)
+
+    def remove(self) -> None:
+        del self._table["forward"]
+        self._table.update({"forward": self.__wrapped__} if self._was_own else {})
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def wrap_forward(module: nn.Module, call: Callable[..., Any]) -> Handle:
+    """`forward` becomes `call(forward, ...)`. Remove the handles in reverse order."""
+    module.forward = wrapped = _Wrapped(module, call)
+    return wrapped
+
+
+@contextmanager
+def swapped(swaps: list[Swap]) -> Iterator[None]:
+    before = [(table, key, key in table, table.get(key)) for table, key, _ in swaps]
+    for table, key, value in swaps:
+        table[key] = value
+    try:
+        yield
+    finally:
+        for table, key, existed, value in before:
+            if existed:
+                table[key] = value
+            else:
+                table.pop(key, None)
+
+
+def pack_plain(tensor: Tensor) -> tuple[Tensor, int]:
+    """What autograd does with a saved tensor where no hooks are set."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.detach(), tensor._version
+
+
+def unpack_plain(saved: tuple[Tensor, int], name: str = "A tensor") -> Tensor:
+    if saved[0]._version != saved[1]:
+        raise ShoalError(
+            f"{name} that backward needs has been modified by an inplace operation, or by a step, "
+            "since the forward pass."
+        )
+    return saved[0]

@@ -1,13 +1,13 @@
 """Which parameters compute in 16 bits, and the loss scale that fp16 needs."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import nn
 
 from shoal.config import Config
-from shoal.hooks import around
+from shoal.hooks import Handle, around
 from shoal.kernels import activation_kernels
 from shoal.structure import ROOT, Record, select
 
@@ -63,10 +63,12 @@ class Compute:
     """
 
     def __init__(self, model: nn.Module, config: Config, device: torch.device) -> None:
-        self._config, self._device = config, device
+        self._model, self._config, self._device = model, config, device
         self._dtype = _DTYPES[config.precision]
         self._wanted = self._dtype is not None
-        self._handles = around(model, self) if self._wanted else []
+
+    def install(self) -> Sequence[Handle]:
+        return around(self._model, self) if self._wanted else []
 
     def __call__(self) -> ExitStack:
         stack = ExitStack()
@@ -76,6 +78,10 @@ class Compute:
                 stack.enter_context(activation_kernels(self._device, self._config))
         return stack
 
+    def for_reruns(self) -> AbstractContextManager[object]:
+        """What a checkpoint does not restore by itself."""
+        return activation_kernels(self._device, self._config) if self._wanted else nullcontext()
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         wanted, self._wanted = self._wanted, False
@@ -83,10 +89,6 @@ class Compute:
             yield
         finally:
             self._wanted = wanted
-
-    def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
 
 
 class LossScale:

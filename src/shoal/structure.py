@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.errors import ConfigError
+from shoal.geometry import Split
 
 ROOT = 0  # the block of all that is small, tied or otherwise needed throughout a pass
 _MERGE_BELOW = 1 << 20  # elements; for less, an exchange is all latency
@@ -29,6 +30,12 @@ class Record:
     widens_inputs: bool = False  # operations on it run in fp32, whatever autocast says
     block: int = ROOT
     holders: tuple[int, ...] = (0,)  # the pipeline ranks that have it
+    split: Split | None = None  # over the tensor group
+    part: "Record" = field(init=False, repr=False)  # what this rank computes with
+    partly_used: bool = False  # it is not split, yet each rank has only a share of its gradient
+
+    def __post_init__(self) -> None:
+        self.part = self
 
     @property
     def name(self) -> str:
@@ -106,6 +113,11 @@ def plain_name(name: str) -> str:
 
 def is_transformers(module: nn.Module) -> bool:
     return hasattr(type(module), "initialize_weights") and hasattr(type(module), "_init_weights")
+
+
+def is_cache(value: object) -> bool:
+    """Of keys and values, as Transformers' blocks are given one to add to."""
+    return hasattr(type(value), "get_seq_length")
 
 
 def select(model: nn.Module, selectors: Sequence[str | type], option: str) -> list[list[Tensor]]:

@@ -1,6 +1,5 @@
 """Each kernel against torch's own operation, with the oneDNN path forced on any processor."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

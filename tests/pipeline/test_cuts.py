@@ -73,7 +73,41 @@ def branching(net, hidden):
     return net.blocks[3](hidden * factor)
 
 
+def hooked(block, hidden):
+    if (hidden := block(hidden)).requires_grad:
+        hidden.register_hook(lambda gradient: -0.5 * gradient)
+    return hidden
+
+
+def carrying(net, hidden):
+    hidden = chain(net, hidden + getattr(net, "carried", 0))
+    net.carried = hidden.detach().mean()
+    return hidden
+
+
+class Meddling(nn.Linear):
+    def forward(self, inputs, notes):
+        if "in place" in notes:
+            inputs.mul_(2)
+        if "count" in notes:
+            notes["count"] += 1
+        notes["mask"] = inputs[:, :1] > 0
+        self.largest = (outputs := super().forward(inputs)).max().item()
+        return outputs
+
+
+class Meddled(Net):
+    def __init__(self, notes, use):
+        super().__init__(chain)
+        self.first, self.notes, self.use = Meddling(5, 6), notes, use
+
+    def forward(self, inputs):
+        notes = dict(self.notes)
+        return self.last(chain(self, self.first(inputs, notes))) * self.use(self, inputs, notes)
+
+
 WORKS = {
+    "gradient hooks": lambda net, hidden: chain(net, hidden, hooked),
     "long skip": lambda net, hidden: chain(net, hidden) + hidden * net.scale,
     "residuals outside": lambda net, hidden: chain(net, hidden, lambda b, h: h + b(h * net.scale)),
     "returned penalties": with_returned_penalties,
@@ -89,7 +123,11 @@ REFUSED = {
     "makes but does not return": lambda net, hidden: chain(net, hidden) + net.blocks[0].penalty,
     r"every_stage=\['first.weight'\]": lambda net, h: chain(net, h) * net.first.weight.sum(),
     "runs again": lambda net, hidden: chain(net, chain(net, hidden)),
-    "but is defined before it": lambda net, hidden: net.blocks[0](net.blocks[3](hidden)),
+    r"layer_order=\['first', 'blocks.3', 'blocks.0', 'last'\]": lambda net, hidden: net.blocks[0](
+        net.blocks[3](hidden)
+    ),
+    "weight_decay": lambda net, h: chain(net, h + sum(p.norm() for p in net.parameters())),
+    "cannot carry state": carrying,
     "use_reentrant=False": lambda net, h: checkpoint(net.blocks[0], h, use_reentrant=True),
     "spans a cut": lambda net, hidden: checkpoint(chain, net, hidden, use_reentrant=False),
     "Gradients cannot be taken": lambda net, h: torch.autograd.grad(chain(net, h).sum(), h)[0],
@@ -124,6 +162,73 @@ def test_the_remedy_works(pools):
     def body():
         make = lambda: Net(lambda net, hidden: chain(net, hidden) * net.first.weight.sum())  # noqa: E731
         Twins(three_stages(every_stage=["first.weight"], schedule="1f1b"), make).train()
+        backwards = lambda: Net(lambda net, h: nn.Sequential(*net.blocks[::-1])(h))  # noqa: E731
+        order = ["first", *(f"blocks.{index}" for index in (3, 2, 1, 0))]
+        Twins(three_stages(layer_order=order), backwards).train()
+
+    pools(3).run(body)
+
+
+@pytest.mark.parametrize(
+    ("notes", "use"),
+    [
+        ({}, lambda net, inputs, notes: notes.get("mask", 1)),
+        ({}, lambda net, inputs, notes: getattr(net.first, "largest", 1)),
+        ({"in place": True}, lambda net, inputs, notes: inputs[:, :3]),
+        ({"count": 0}, lambda net, inputs, notes: notes["count"]),
+    ],
+)
+def test_what_a_layer_leaves_beside_its_output_cannot_cross(pools, notes, use):
+    def body():
+        for schedule in ("1f1b", "zb-v"):
+            with pytest.raises(shoal.ShoalError, match="`first` makes but does not return"):
+                Twins(three_stages(schedule=schedule), lambda: Meddled(notes, use)).train(1)
+
+    pools(3).run(body)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
+def test_state_between_layers_moves_once_for_each_micro_batch(pools, schedule):
+    class Stateful(Net):
+        def __init__(self):
+            super().__init__(chain)
+            self.norm = nn.BatchNorm1d(6, affine=False)
+            self.register_buffer("centre", torch.zeros(5))
+            self.calls, self.cache = 0, {}
+
+        def forward(self, inputs):
+            self.calls += 1
+            self.centre.lerp_(inputs.mean(0), 0.5)
+            scale = self.cache.setdefault("scale", self.scale.detach().sum() / 6)
+            hidden = self.norm(chain(self, self.first(inputs - self.centre)))
+            return self.last(hidden) * scale / self.calls + self.centre[:3]
+
+    def body():
+        config = three_stages(schedule=schedule, layer_order=["first", "blocks", "norm"])
+        twins = Twins(config, Stateful)
+        for step in range(2):
+            parts = [regression(2 * step), regression(2 * step + 1)]
+            result = twins.engine.train_step(iter(parts), squared_error)
+            twins.follow(result, sum(squared_error(twins.plain, part) for part in parts) / 2)
+        twins.check()
+
+    pools(3).run(body)
+
+
+def test_a_generator_of_the_losss_own_is_refused(pools):
+    def body():
+        twins, dice = Twins(three_stages(), lambda: Net(chain)), random.SystemRandom()
+        with pytest.raises(shoal.ShoalError, match="other inputs"):
+            twins.train(1, loss_fn=lambda model, batch: model(batch[0] + dice.random()).mean())
+
+    pools(3).run(body)
+
+
+def test_a_compiled_model(pools):
+    def body():
+        Twins(
+            three_stages(), lambda: Net(chain), prepare=lambda m: m.compile(backend="eager")
+        ).train()
 
     pools(3).run(body)
 
@@ -149,7 +254,7 @@ def test_layers_that_are_dropped_at_random(pools):
         net.path = []
         for index, block in enumerate(net.blocks):
             if random.random() < 0.8 and torch.rand(()) < 0.7:
-                hidden = block(hidden)
+                hidden = hidden + block(hidden)
                 net.path.append(index)
         return hidden
 
@@ -158,10 +263,11 @@ def test_layers_that_are_dropped_at_random(pools):
         model, paths = Net(dropping), set()
         engine = shoal.Engine(model, sgd(model), three_stages(micro_batches=1, schedule="1f1b"))
         for _ in range(12):
-            plain = Net(lambda net, h: nn.Sequential(*(net.blocks[at] for at in model.path))(h))
+            plain = Net(lambda net, h: chain(net, h, lambda b, h: h + b(h) if b in taken else h))  # noqa: B023
             plain.load_state_dict(engine.full_state_dict())
             loss = engine.train_step(regression(0), squared_error).loss
             if engine.rank == 2:
+                taken = [plain.blocks[at] for at in model.path]
                 assert_close(loss, squared_error(plain, regression(0)).detach())
                 paths.add(tuple(model.path))
         return len(paths)
@@ -218,9 +324,11 @@ def test_a_frozen_teacher_runs_beside_a_pipeline_unless_it_needs_all_ranks(pools
 
         with shoal.Engine(teacher, None, config_of(zero=3)):
             twins.train(2, loss_fn=loss_fn)
-        with shoal.Engine(teacher, None, config_of(zero=3, transport="collective")):
-            with pytest.raises(shoal.ShoalError, match="another engine's model"):
-                twins.train(1, loss_fn=loss_fn)
+        with (
+            shoal.Engine(teacher, None, config_of(zero=3, transport="collective")),
+            pytest.raises(shoal.ShoalError, match="another engine's model"),
+        ):
+            twins.train(1, loss_fn=loss_fn)
 
     pools(3).run(body)
 
@@ -249,7 +357,7 @@ def test_users_give_the_cuts():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"cuts": ["block.1"]}, "cannot begin at 'block.1'.*blocks.0"),
+        ({"cuts": ["block.1"]}, "'block.1' has no layer.*blocks.0"),
         ({"cuts": ["tokens"]}, "leaves a stage empty"),
         ({"cuts": ["head", "blocks.1"], "pipeline": 3}, "leaves a stage empty"),
         ({"cuts": ["blocks.1", "head"]}, "has 2 names.*takes 1, 3, and so on"),

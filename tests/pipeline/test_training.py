@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import shoal
 from shoal.comm.mesh import Mesh
-from shoal.comm.post import Letter, Post
+from shoal.comm.post import Letter
 from shoal.errors import MismatchError, PeerError
 from shoal.losses import causal_lm, classification
 from shoal.pipeline.schedules import SCHEDULES
@@ -334,7 +334,7 @@ class Counting(nn.BatchNorm1d):
     calls = 0
 
     def forward(self, inputs):
-        self.calls += type(inputs) is torch.Tensor  # not in the dry run
+        self.calls += 1
         return super().forward(inputs)
 
     def get_extra_state(self):
@@ -344,21 +344,22 @@ class Counting(nn.BatchNorm1d):
         self.calls = state
 
 
+def resume_and_train(config, folder, start):
+    twins = Twins(config, lambda: build("gpt2"), adamw)
+    for step in range(start):
+        causal_lm(twins.plain, tokens(step))[0].backward()
+        twins.plain_optimizers[0].step()
+        twins.plain.zero_grad()
+    twins.engine.load(folder, missing_ok=True)
+    assert twins.engine.steps == start
+    twins.train(2, tokens, causal_lm).engine.save(folder).result()
+
+
 @pytest.mark.parametrize("piped_first", [True, False])
 def test_a_checkpoint_moves_between_a_pipeline_and_none(pools, tmp_path, piped_first):
-    def run(config, start):
-        twins = Twins(config, lambda: build("gpt2"), adamw)
-        for step in range(start):
-            causal_lm(twins.plain, tokens(step))[0].backward()
-            twins.plain_optimizers[0].step()
-            twins.plain.zero_grad()
-        twins.engine.load(tmp_path, missing_ok=True)
-        assert twins.engine.steps == start
-        twins.train(2, tokens, causal_lm).engine.save(tmp_path).result()
-
     layouts = [(4, grid(schedule="1f1b")), (3, config_of(zero=2))][:: 1 if piped_first else -1]
     for turn, (ranks, config) in enumerate(layouts):
-        pools(ranks).run(lambda: run(config, 2 * turn))  # noqa: B023
+        pools(ranks).run(lambda: resume_and_train(config, tmp_path, 2 * turn))  # noqa: B023
 
 
 def test_a_resumed_pipeline_is_exact_with_dropout_buffers_and_extra_state(pools, tmp_path):
@@ -404,6 +405,32 @@ def test_stages_draw_alike_between_layers_and_differently_inside_them(pools):
     assert len(set(itertools.chain(*pools(2).run(body)))) == 12
 
 
+def test_an_error_in_the_first_step_leaves_the_stages_on_one_scale(pools):
+    def body():
+        twins, calls = Twins(grid(schedule="1f1b", clip_norm=0.1)), itertools.count()
+
+        def failing(model, batch):
+            if dist.get_rank() == 0 and next(calls) == 2:
+                raise MemoryError
+            return squared_error(model, batch)
+
+        with pytest.raises((MemoryError, PeerError)):
+            twins.engine.train_step(regression(0, 24), failing)
+        twins.train()
+
+    pools(2).run(body)
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_an_iterator_may_fill_one_buffer_again(pools, stages):
+    def body():
+        engine, buffer = Twins(grid(pipeline=stages)).engine, torch.zeros(3, 5)
+        batches = (buffer.fill_(value) for value in range(4))
+        assert engine.evaluate(batches, lambda model, x: 0 * model(x).sum() + x.mean()) == 1.5
+
+    pools(2).run(body)
+
+
 def test_stages_with_different_batches_are_refused(pools):
     def body():
         twins = Twins(grid())
@@ -440,9 +467,7 @@ def test_sends_do_not_wait_for_the_receiver(pools, kind):
         cpu = torch.device("cpu")
         mesh = Mesh(grid(transport="auto" if kind == "device" else kind), cpu)
         mesh.divide()
-        # The path that GPUs take, on Gloo.
-        groups = [dist.new_group() for _ in range(2 * (kind == "device"))]
-        post, other = Post(mesh.post()._line, groups, cpu), 1 - mesh.rank
+        post, other = mesh.post(apart=kind == "device"), 1 - mesh.rank  # the GPUs' path, on Gloo
         images = torch.arange(2.0**20).view(4, 4, 256, 256).to(memory_format=torch.channels_last)
         post.expect({other: 3})
         for key in "abc":

@@ -42,7 +42,7 @@ _LINKS: weakref.WeakKeyDictionary[object, _Links] = weakref.WeakKeyDictionary()
 
 
 class Mesh:
-    """The ranks form a grid: pipeline rank, then replica, then shard.
+    """The ranks form a grid: pipeline rank, then replica, then shard, then tensor rank.
 
     `shards` divide one copy of a stage between them, and `replicas` joins their equal shards.
     """
@@ -51,6 +51,7 @@ class Mesh:
     pipeline: Transport
     shards: Transport
     replicas: Transport
+    tensor: Transport
     section: Paired | None  # all the ranks with this pipeline rank, if there are several
 
     def __init__(self, config: Config, device: torch.device) -> None:
@@ -89,20 +90,21 @@ class Mesh:
 
     def divide(self) -> None:
         """Form the groups. Call it once the ranks are known to have the same config."""
-        stages = self._config.pipeline
-        self.data_size = self.size // stages
-        replicas = self.data_size if self._config.zero == 0 else self._config.replicas
+        stages, width = self._config.pipeline, self._config.tensor
         self._require_share("pipeline", stages, self.size)
+        self._require_share("tensor", width, self.size // stages)
+        self.data_size = self.size // stages // width
+        replicas = self.data_size if self._config.zero == 0 else self._config.replicas
         self._require_share("replicas", replicas, self.data_size)
-        self._grid = np.arange(self.size).reshape(stages, replicas, -1)
-        self.data_twins = _along(self._grid, 0)  # for each data rank, the ranks that have it
-        self.data_rank = self.rank % self.data_size
+        self._grid = np.arange(self.size).reshape(stages, replicas, -1, width)
+        self.data_twins = _along(self._grid, 0, 3)  # for each data rank, the ranks that have it
+        self.data_rank = self.rank // width % self.data_size
         self.world = self._transport(self._world)
-        self.pipeline, self.replicas, self.shards = (
-            self._transport(_along(self._grid, axis)) for axis in range(3)
+        self.pipeline, self.replicas, self.shards, self.tensor = (
+            self._transport(_along(self._grid, axis)) for axis in range(4)
         )
-        apart = stages > 1 and self.data_size > 1
-        self.section = self._on_cpu(_along(self._grid, 1, 2)) if apart else None
+        apart = 1 < stages < self.size
+        self.section = self._on_cpu(_along(self._grid, 1, 2, 3)) if apart else None
 
     def across(self, holders: tuple[int, ...]) -> Transport | None:
         """Joins equal shards on these pipeline ranks. All ranks call it; the others get None."""
@@ -115,11 +117,16 @@ class Mesh:
     def first_of(self, pipeline_rank: int) -> int:
         return int(self._grid[pipeline_rank].min())
 
-    def post(self) -> Post:
-        partition = _along(self._grid, 0)
-        directions = () if self.device.type == "cpu" else ("forth", "back")
-        groups = [self._group(self._backend, partition, use) for use in directions]
-        return Post(self._on_cpu(partition), groups, self.device)
+    def post(self, apart: bool) -> Post:
+        """`apart`: tensors go by the device's own back end, and only their notes by the host."""
+        groups, size = {}, self.pipeline.size
+        neighbours = {(rank, (rank + step) % size) for rank in range(size) for step in (1, -1)}
+        for pair in sorted(neighbours) if apart else ():
+            partition = _along(self._grid[sorted(pair)], 0)
+            group = self._group(self._backend, partition, f"from {pair[0]}")
+            if self.pipeline.rank in pair:
+                groups[pair] = group
+        return Post(self._on_cpu(_along(self._grid, 0)), groups, self.device)
 
     def close(self) -> None:
         for transport in self._made:
@@ -129,7 +136,7 @@ class Mesh:
     def _require_share(self, option: str, parts: int, ranks: int) -> None:
         if ranks % parts:
             hint = " Start more, as with `shoal run -n`." * (ranks < parts)
-            whose = " of a stage" * (ranks < self.size)
+            whose = " that the other options leave" * (ranks < self.size)
             raise agreed(
                 ConfigError(
                     f"Config({option}={parts}) does not divide the {ranks} "

@@ -8,7 +8,7 @@ import json
 import queue
 import threading
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -37,10 +37,13 @@ class _Arrival(NamedTuple):
 
 
 class Post:
-    """On GPUs the tensors go by `groups`, one for each direction, so that sends can cross."""
+    """On GPUs the tensors go by `groups`, each from one rank to one, so that none waits in line."""
 
     def __init__(
-        self, line: Paired, groups: Sequence[dist.ProcessGroup], device: torch.device
+        self,
+        line: Paired,
+        groups: Mapping[tuple[int, int], dist.ProcessGroup],
+        device: torch.device,
     ) -> None:
         self._line, self._groups, self._device = line, groups, device
         self._arrivals: dict[int, queue.SimpleQueue[_Arrival | Exception]] = {}
@@ -48,8 +51,8 @@ class Post:
         self._unconfirmed: dict[int, deque[Wait]] = defaultdict(deque)  # they keep their buffers
         self._confirmed: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
-        if groups:
-            self._connect()
+        for pair in groups:  # NCCL's first send blocks until it is received, so it is made here
+            self._move(*pair, torch.zeros(1, device=device)).wait()
 
     def expect(self, counts: Mapping[int, int]) -> None:
         """Take in exactly this many letters from each rank."""
@@ -68,15 +71,14 @@ class Post:
         header = len(header).to_bytes(_LENGTH) + header
         apart = [self._goes_apart(form) for form in forms]
         starts = _starts(len(header), forms, apart)
-        # Rounded up, so that a pool of buffers serves shapes that keep changing.
-        body = self._line.empty(1 << starts[-1].bit_length(), torch.uint8)[: starts[-1]]
+        body = self._line.scratch(starts[-1], torch.uint8)
         body[: len(header)] = torch.frombuffer(bytearray(header), dtype=torch.uint8)
         works = []
         for tensor, form, start, is_apart in zip(tensors, forms, starts, apart, strict=False):
             room = self._room(form) if is_apart else body[start:]
             _shaped(room, form).copy_(tensor)
             if is_apart:
-                works.append(self._groups[peer < self._line.rank].send([room], peer, 0))
+                works.append(self._move(self._line.rank, peer, room))
         sent = self._line.send(peer, body)
 
         def wait() -> None:
@@ -124,7 +126,7 @@ class Post:
         for form, start, is_apart in zip(forms, _starts(end, forms, apart), apart, strict=False):
             if is_apart:
                 room = self._room(form)
-                works.append(self._groups[peer > self._line.rank].recv([room], peer, 0))
+                works.append(self._move(peer, self._line.rank, room))
             tensors.append(_shaped(room, form) if is_apart else _shaped(body[start:], form).clone())
         return _Arrival(key, Letter(note, tensors), confirmed, works)
 
@@ -134,15 +136,11 @@ class Post:
     def _room(self, form: list[Any]) -> Tensor:
         return torch.empty(_bytes(form), dtype=torch.uint8, device=self._device)
 
-    def _connect(self) -> None:
-        """NCCL's first send to a rank blocks until that rank receives, so it is made here."""
-        rank, size = self._line.rank, self._line.size
-        token = torch.zeros(1, device=self._device)
-        pairs = {tuple(sorted((each, (each + 1) % size))) for each in range(size)}
-        for low, high in sorted(pair for pair in pairs if rank in pair):
-            for group, sender in zip(self._groups, (low, high), strict=True):
-                move = group.send if rank == sender else group.recv
-                move([token], low + high - rank, 0).wait()
+    def _move(self, sender: int, receiver: int, tensor: Tensor) -> dist.Work:
+        group = self._groups[sender, receiver]
+        return (group.send if sender == self._line.rank else group.recv)(
+            [tensor], 1 - group.rank(), 0
+        )
 
 
 def _form(tensor: Tensor) -> list[Any]:

@@ -12,11 +12,12 @@ import operator
 import struct
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from shoal.comm.transport import Paired
 from shoal.errors import (
@@ -105,10 +106,14 @@ class Roll:
         finally:
             self._register.narrowed = None
 
-    def keep_step(self) -> None:
+    @property
+    def is_narrowed(self) -> bool:
+        return self._register.narrowed is not None
+
+    def keep_step(self, patient: bool) -> None:
         """Inside `within`, serve the stage's other ranks until they have come this far."""
-        if self._register.narrowed and self._register.narrowed[1]:
-            with _plainly():
+        if self._register.narrowed and (section := self._register.narrowed[1]):
+            with _plainly(), _waiting(section, patient):
                 self._attend(Entry(_CALL, 0, self.owner, 0, 0, "a pipeline's action"))
 
     def close(self) -> None:
@@ -143,13 +148,10 @@ class Roll:
 
     def _tell(self, error: Exception) -> None:
         self._abandoning(error)
-        timeout = self._transport.timeout
-        if not isinstance(error, CheckpointError):  # the others may be reading for a long time
-            self._transport.timeout = min(timeout, _FAILURE_PATIENCE)
-        with suppress(PeerError):
+        patient = isinstance(error, CheckpointError)  # the others may be reading for a long time
+        with _waiting(self._transport, patient), suppress(PeerError):
             self.share(_encode(Entry(_FAILURE, 0, self.owner, 0, 0, "")), _ENTRY_TAG)
             self.share_json(f"{type(error).__name__}: {error}"[:2000])
-        self._transport.timeout = timeout
 
     def _abandoning(self, error: Exception) -> Exception:
         """Wherever each rank hears of an error, all drop the same gradients: all of them."""
@@ -191,9 +193,24 @@ class Roll:
 
 
 @contextmanager
+def _waiting(transport: Paired, patient: bool) -> Iterator[None]:
+    timeout = transport.timeout
+    transport.timeout = timeout if patient else min(timeout, _FAILURE_PATIENCE)
+    try:
+        yield
+    finally:
+        transport.timeout = timeout
+
+
+@contextmanager
 def _plainly() -> Iterator[None]:
     """Requests are served in the middle of anything, and must not take on its modes."""
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableFuncTorch(),
+        _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext(),
+    ):
         yield
 
 

@@ -41,6 +41,7 @@ class Shared(Paired):
         self._relays = [
             _relay(self.rank, ranks) for ranks in on_host.values() if ranks is not self._here
         ]
+        self._being_read: Tensor | None = None
         files = self._round(b"\0", [arena.file])[1]
         self._arenas = {self.rank: arena} | {peer: Arena(files[peer][0]) for peer in self._lines}
 
@@ -55,6 +56,21 @@ class Shared(Paired):
 
     def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
         return self._arenas[self.rank].empty(numel, dtype)
+
+    def scratch(self, numel: int, dtype: torch.dtype) -> Tensor:
+        return self.empty(1 << max(numel - 1, 0).bit_length(), dtype)[:numel]  # few sizes to pool
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if not self.shares_memory:
+            return super().sum(tensor)
+        mine = self.scratch(tensor.numel(), tensor.dtype)
+        mine.view(tensor.shape).copy_(tensor)
+        buffers = self._neighbours(mine, len(mine))
+        # A rank that has come to the next sum has read this one, so one round is enough.
+        self._being_read = mine
+        total = tensor.new_empty(tensor.shape)
+        sum_into(total.view(-1), [buffers[rank] for rank in range(self.size)], add=False)
+        return total
 
     def common(self, numel: int, dtype: torch.dtype) -> Tensor:
         return self._neighbours(self.empty(0 if self.rank else numel, dtype), numel)[0]
@@ -120,6 +136,7 @@ class Shared(Paired):
 
     def close(self) -> None:
         self._arenas.clear()
+        self._being_read = None
 
     def _parts(self, buffers: dict[int, Tensor], bounds: Bounds, owner: int) -> list[Tensor]:
         return [self.part(buffers[rank], bounds, owner) for rank in (self.rank, *self._lines)]

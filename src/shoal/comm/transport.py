@@ -40,6 +40,10 @@ class Transport(ABC):
         """A buffer that this transport exchanges at full speed."""
         return torch.empty(numel, dtype=dtype, device=self.device)
 
+    def scratch(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """Like `empty`, for sizes that keep changing."""
+        return self.empty(numel, dtype)
+
     def common(self, numel: int, dtype: torch.dtype) -> Tensor:
         """One buffer that every rank sees."""
         assert self.size == 1
@@ -61,6 +65,12 @@ class Transport(ABC):
         bounds = even_bounds(whole.numel(), self.size)
         self.reduce(whole, bounds, self.part(whole, bounds))
         self.gather(whole, bounds)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Over all ranks, as a new tensor with the same bits on each."""
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        self.all_reduce(total.view(-1))
+        return total
 
     def broadcast(self, whole: Tensor, source: int = 0) -> None:
         self.gather(whole, single_owner(whole.numel(), self.size, source))

@@ -101,6 +101,8 @@ def fingerprint(batch: Any) -> int:
             sample = column.detach().reshape(-1)[:: column.numel() // _FINGERPRINTED | 1]
             digest.update(repr(column.shape).encode())
             digest.update(sample.cpu().clone().view(torch.uint8).numpy().data)
+        elif isinstance(column, np.ndarray) and not column.dtype.hasobject:
+            digest.update(column.tobytes())
         else:
             digest.update(repr(column).encode())
     return digest.intdigest()

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from shoal.comm.mesh import Mesh
+
 
 def random_state(device: torch.device) -> dict[str, Any]:
     version, words, spare = random.getstate()
@@ -31,21 +33,20 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
         torch.get_device_module(device.type).set_rng_state(state[device.type], device)
 
 
-def listed_random_state(device: torch.device) -> list[Any]:
-    """In a form that JSON takes."""
-    leaves = tree_leaves(random_state(device))
-    return [each.tolist() if hasattr(each, "tolist") else each for each in leaves]
-
-
-def set_listed_random_state(listed: list[Any], device: torch.device) -> None:
-    values = iter(listed)
+def share_generators(mesh: Mesh) -> None:
+    """Ranks with one data rank take the first one's state. All ranks must have agreed to this."""
+    if mesh.data_size == mesh.size:
+        return
+    state = random_state(mesh.device)
+    listed = [each.tolist() if hasattr(each, "tolist") else each for each in tree_leaves(state)]
+    values = iter(mesh.roll.share_json(listed)[mesh.data_twins[mesh.data_rank][0]])
 
     def like(own: Any) -> Any:
         if isinstance(own, torch.Tensor):
             return own.new_tensor(next(values))
         return np.array(next(values), own.dtype) if isinstance(own, np.ndarray) else next(values)
 
-    set_random_state(tree_map(like, random_state(device)), device)
+    set_random_state(tree_map(like, state), mesh.device)
 
 
 def seed_generators(seed: int, device: torch.device) -> None:
@@ -65,3 +66,31 @@ def borrowed_generators(device: torch.device) -> Iterator[None]:
         yield
     finally:
         set_random_state(state, device)
+
+
+class OwnDraws:
+    """Between `begin` and `end`, ranks whose generators are alike draw different numbers.
+
+    The generator's own seed says whether one is under way, so whoever saves and restores its state,
+    as a checkpoint does, saves and restores that too.
+    """
+
+    def __init__(self, device: torch.device, rank: int) -> None:
+        module = torch.get_device_module(device.type)
+        on_cpu = device.type == "cpu"
+        self._generator = (
+            torch.default_generator if on_cpu else module.default_generators[device.index]
+        )
+        self._rank, self._seed = rank, -1
+
+    def begin(self) -> None:
+        if self._generator.initial_seed() != self._seed:
+            self._seed = hash((int(torch.randint(1 << 62, (), device="cpu")), self._rank)) % (
+                1 << 63
+            )
+            self._common = self._generator.get_state()
+            self._generator.manual_seed(self._seed)
+
+    def end(self) -> None:
+        if self._generator.initial_seed() == self._seed:
+            self._generator.set_state(self._common)

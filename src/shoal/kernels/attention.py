@@ -93,18 +93,28 @@ def _attend(
         return _Attention.apply(*flat, is_causal, scale).unflatten(0, query.shape[:2])
 
 
-def _may_be_rerun() -> bool:
-    """`checkpoint` runs a block again in backward, outside this mode, and expects the same."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks is not None or torch._C._are_functorch_transforms_active()
+def _hooks() -> object:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 class FastAttention(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._hooks = _hooks()
+
+    def _may_be_rerun(self) -> bool:
+        """A `checkpoint` inside runs its block again outside this mode, and expects the same."""
+        return _hooks() != self._hooks or torch._C._are_functorch_transforms_active()
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         attends = func is F.scaled_dot_product_attention and not torch.compiler.is_compiling()
-        if attends and not _may_be_rerun() and (result := _attend(*args, **kwargs)) is not None:
+        if (
+            attends
+            and not self._may_be_rerun()
+            and (result := _attend(*args, **kwargs)) is not None
+        ):
             return result
         return func(*args, **kwargs)

@@ -54,10 +54,8 @@ class ModelState:
 
     def writes(self, slot: Slot) -> bool:
         """Replicas hold the same values, so they take turns."""
-        replicas, first_holder = self._mesh.replicas, slot.unit.holders[0]
-        return (
-            first_holder == self._mesh.pipeline.rank and slot.index % replicas.size == replicas.rank
-        )
+        replicas = self._mesh.replicas
+        return slot.unit.is_first_copy(self._mesh) and slot.index % replicas.size == replicas.rank
 
     def already_saved(self, root: Path) -> dict[str, Any]:
         """The manifest's entries for the frozen weights that this folder has, unchanged."""

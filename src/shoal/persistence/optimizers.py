@@ -41,7 +41,7 @@ def save_optimizers(
     for index, (optimizer, sliced) in enumerate(_holders(optimizers)):
         state, groups, path = {}, [], f"optimizer/{index}"
         for slot, piece in optimizers.pieces.items():
-            if writes(slot) and slot.own_numel and optimizer.state.get(piece):
+            if writes(slot) and optimizers.steps_on(slot) and optimizer.state.get(piece):
                 name = plain_name(slot.record.name)
                 store = partial(_add_slice, snapshot, slot) if sliced else None
                 state[name] = snapshot.encode(optimizer.state[piece], f"{path}/{name}", store)
@@ -84,7 +84,7 @@ def plan_optimizers(optimizers: Optimizers, checkpoint: Checkpoint) -> Callable[
         states = {}
         for slot, piece in optimizers.pieces.items():
             state = entry["state"].get(plain_name(slot.record.name))
-            if state and slot.own_numel:
+            if state and optimizers.steps_on(slot):
                 old = optimizer.state.get(piece, {})
                 fetch = partial(
                     _fetch_slice if sliced else _fetch_whole, checkpoint, slot, old, copies

@@ -28,6 +28,9 @@ class Layer:
     index: int = 0
     stage: int = 0
 
+    def is_in(self, name: str) -> bool:
+        return f"{self.name}.".startswith(f"{name}.")
+
 
 @dataclass(frozen=True)
 class Cut:
@@ -42,6 +45,28 @@ class Cut:
     @cached_property
     def layer_of(self) -> dict[nn.Module, Layer]:
         return {module: layer for layer in self.layers for module in layer.module.modules()}
+
+    def whole_blocks(self, model: nn.Module) -> list[nn.Module]:
+        """In the model's order. A block that has been opened gives way to its layers."""
+        blocks, found = blocks_of(model), []
+        for block in (module for module in model.modules() if module in blocks):
+            inner = [
+                e for e in block.modules() if e in self.layer_of and self.layer_of[e].module is e
+            ]
+            found += inner or [block]
+        return [block for block in found if _size(block)]
+
+    def shortest_names(self, order: list[Layer]) -> list[str]:
+        """For `layer_order`: a module's name stands for its layers, if they keep their order."""
+        names, rest = [], list(order)
+        while rest:
+            for name in accumulate(rest[0].name.split("."), "{}.{}".format):
+                under = [each for each in self.layers if each.is_in(name) and each in order]
+                if under == rest[: len(under)]:
+                    break
+            names.append(name)
+            rest = rest[len(under) :]
+        return names
 
     def home_of(self, module: nn.Module) -> int:
         """The pipeline rank whose state of a module counts. The last runs all of `forward`."""
@@ -114,6 +139,7 @@ def _is_list(module: nn.Module) -> bool:
 class _Finder:
     def __init__(self, model: nn.Module, config: Config, everywhere: set[int]) -> None:
         self._model, self._cuts, self._everywhere = model, config.cuts or (), everywhere
+        self._order = config.layer_order or ()
         self._blocks = blocks_of(model)
         self._places = Counter(each for _, each in model.named_modules(remove_duplicate=False))
         self._share = _size(model) / config.pipeline
@@ -124,6 +150,8 @@ class _Finder:
         ends = [index + 1 for index, each in enumerate(layers) if each.module in self._blocks]
         late = layers[ends[-1] :] if ends else []
         layers.sort(key=lambda each: not (each in late and isinstance(each.module, _LOOKUPS)))
+        named = [each for name in self._order for each in _named(layers, name, "layer_order")]
+        layers = list(dict.fromkeys(named + layers))
         for index, layer in enumerate(layers):
             layer.index = index
         return layers
@@ -161,19 +189,21 @@ class _Finder:
             return True
         # Norms are small, and often defined far from where they run.
         is_norm = all(each.dim() < 2 for each in parameters)
-        return not is_norm or bool(parameters and list(module.buffers()))
+        keeps_statistics = isinstance(module, nn.modules.batchnorm._NormBase)
+        return not is_norm or keeps_statistics or bool(parameters and list(module.buffers()))
+
+
+def _named(layers: list[Layer], name: str, option: str) -> list[Layer]:
+    if not (found := [each for each in layers if each.is_in(name)]):
+        raise ConfigError(
+            f"Config({option}=...): {name!r} has no layer. The model's layers are "
+            f"{listing((layer.name for layer in layers), 12)}."
+        )
+    return found
 
 
 def _given_starts(layers: list[Layer], cuts: Sequence[str]) -> list[int]:
-    starts = []
-    for cut in cuts:
-        named = [each.index for each in layers if f"{each.name}.".startswith(f"{cut}.")]
-        if not named:
-            raise ConfigError(
-                f"Config(cuts=...): a stage cannot begin at {cut!r}. The model's layers are "
-                f"{listing((layer.name for layer in layers), 12)}."
-            )
-        starts.append(named[0])
+    starts = [_named(layers, cut, "cuts")[0].index for cut in cuts]
     if any(first >= second for first, second in pairwise([0, *starts])):
         raise ConfigError(
             f"Config(cuts={tuple(cuts)}) leaves a stage empty. Name the module that begins each "

@@ -1,9 +1,11 @@
 """A layer's output as JSON, with its tensors set aside. No pickle crosses between ranks."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shoal.errors import CutError
@@ -21,9 +23,9 @@ class Payloads:
         def encode(value: Any) -> Any:
             if type(value) in (type(None), bool, int, float, str):
                 return value
-            if isinstance(value, Tensor):
+            if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
                 return ["tensor", store(value)]
-            if isinstance(value, dict):
+            if isinstance(value, dict) and not isinstance(value, defaultdict):
                 items = [list(item) for item in value.items()]
             elif dataclasses.is_dataclass(value):
                 items = [[f.name, getattr(value, f.name)] for f in dataclasses.fields(value)]
@@ -34,7 +36,8 @@ class Payloads:
             else:
                 raise CutError(
                     f"`{layer}` returns a {type(value).__name__}, which cannot be sent to the next "
-                    "stage. Return tensors, numbers and None, in tuples, dicts or dataclasses."
+                    "stage. Return dense tensors, numbers and None, in tuples, dicts or "
+                    "dataclasses."
                 )
             name = _name(type(value))
             self._classes[name] = type(value)

@@ -90,13 +90,23 @@ class Round:
             if action in mine:
                 self._act(action)
             # No rank may wait for a letter while another of its stage waits for it in an exchange.
-            crew.mesh.roll.keep_step()
+            self._keep_step()
             if schedule.keeps_stage_whole and action.micro_batch == self.count - 1:
                 crew.keep_weights(False)
         if self._failure:
             self._graphs, self._deferred = {}, {}
             raise self._failure
         return self._results
+
+    def _keep_step(self) -> None:
+        """The rest of a tensor group may be in an exchange that this rank has failed to reach."""
+        mesh = self.crew.mesh
+        try:
+            mesh.roll.keep_step(patient=not self._failure or mesh.tensor.size == 1)
+        except PeerError:
+            if self._failure:
+                raise self._failure from None
+            raise
 
     def _act(self, action: Action) -> None:
         post, homes = self.crew.post, self.crew.cut.homes

@@ -1,8 +1,9 @@
 """Deals the micro-batches of a step, or of an evaluation, into rounds that all ranks agree on."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 import torch
@@ -38,7 +39,8 @@ class Runner:
         self._mesh, self._call = mesh, call
         stages = post = None
         if mesh.pipeline.size > 1:
-            stages, post = Stages(model, records, cut, mesh.pipeline.rank, mesh.device), mesh.post()
+            stages = Stages(model, records, cut, mesh.pipeline.rank, mesh.device)
+            post = mesh.post(apart=mesh.device.type != "cpu")
         self._crew = Crew(cut, mesh, learner, keep_weights, stages, post)
 
     def train(self, micro_batches: Iterator[Any], loss_fn: BatchFunction) -> None:
@@ -62,13 +64,18 @@ class Runner:
     def _run(
         self, stream: Iterator[Any], function: BatchFunction, size: int, seed: int, training: bool
     ) -> Iterator[tuple[list[Any], dict[int, Any]]]:
-        crew, mesh, marked = self._crew, self._mesh, marking_last(stream)
+        crew, mesh = self._crew, self._mesh
         if not (crew.stages and crew.post):  # nothing overlaps, so one at a time is enough
-            call = partial(self._call, function)
-            for batch, last in marked:
-                yield [batch], Round(crew, call, [batch], 1, last, seed, training).run()
+            plain = partial(self._call, function)
+            for batch, last in marking_last(stream) if training else zip(stream, repeat(False)):
+                yield [batch], Round(crew, plain, [batch], 1, last, seed, training).run()
             return
-        call, more = partial(self._call_on_copy, function), True
+        # An iterator may fill one buffer again, and a function may change its batch in place.
+        marked, more = marking_last(map(_copy, stream)), True
+
+        def call(batch: Any) -> Any:
+            return self._call(function, _copy(batch))
+
         while more:
             taken = list(islice(marked, size))
             batches, more = [batch for batch, _ in taken], bool(taken) and not taken[-1][1]
@@ -82,11 +89,6 @@ class Runner:
             crew.post.settle()
             yield batches, results
             seed = hash((seed, count))
-
-    def _call_on_copy(self, function: BatchFunction, batch: Any) -> Any:
-        """A rank runs the function several times, and it may change the batch in place."""
-        copy = map_columns(lambda each: each.clone() if torch.is_tensor(each) else each, batch)
-        return self._call(function, copy)
 
     def _agree(self, batches: list[Any], more: bool, seed: int) -> tuple[int, bool, int]:
         """The most micro-batches that any rank has, whether any has more, and the seed to use."""
@@ -104,3 +106,7 @@ class Runner:
                     )
                 )
         return max(counts), any(mores), seeds[mesh.data_twins[mesh.data_rank][0]]
+
+
+def _copy(batch: Any) -> Any:
+    return map_columns(lambda each: each.clone() if torch.is_tensor(each) else copy(each), batch)

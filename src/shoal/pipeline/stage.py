@@ -16,10 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from shoal.comm.post import Letter
+from shoal.data.batches import fingerprint
 from shoal.data.random_state import seed_generators
 from shoal.errors import CutError
+from shoal.hooks import swapped
 from shoal.pipeline.cut import Cut, Layer
 from shoal.pipeline.payload import Payloads
+from shoal.pipeline.state import Note, own_copy
 from shoal.pipeline.survey import (
     Findings,
     Survey,
@@ -28,13 +31,14 @@ from shoal.pipeline.survey import (
     parameter_source,
     parameter_swaps,
 )
-from shoal.pipeline.traced import Port, Source, Watcher, absent, sources_of, swapped
+from shoal.pipeline.traced import Port, Source, Watcher, absent, sources_of
 from shoal.structure import Record
 
 _DIFFERENT_PATHS = (
     "The stages took different paths through the model, at `{}`. Between layers, the path may "
     "depend only on the batch, layers' outputs and the global random generators."
 )
+_WRITTEN_LATER = "A pipeline cannot carry state from one micro-batch's end to the next one's start."
 _NOT_SENT = (
     "The dry run did not use it there. Write a loss that changes its inputs during the run as a "
     "second function, which gets its own dry run."
@@ -47,18 +51,18 @@ class Handover:
 
     calls: list[tuple[int, Any]] = field(default_factory=list)  # each layer's index and output
     values: dict[Port, Tensor] = field(default_factory=dict)
+    inputs: int | None = None  # the fingerprint of the first layer's, in a function's first round
 
     def to_letter(self) -> Letter:
         ports = [(port, value.requires_grad) for port, value in self.values.items()]
-        return Letter([self.calls, ports], list(self.values.values()))
+        return Letter([self.calls, ports, self.inputs], list(self.values.values()))
 
     @classmethod
     def from_letter(cls, letter: Letter) -> "Handover":
-        calls, ports = letter.note
+        calls, ports, inputs = letter.note
         pairs = zip(ports, letter.tensors, strict=True)
-        return cls(
-            calls, {tuple(port): each.requires_grad_(needs) for (port, needs), each in pairs}
-        )
+        values = {tuple(port): each.requires_grad_(needs) for (port, needs), each in pairs}
+        return cls(calls, values, inputs)
 
 
 class _EndOfStage(Exception):
@@ -77,7 +81,8 @@ class Stages:
         self._surveys: dict[object, Findings] = {}
         self._findings = Findings()
         self._pass: _Pass | None = None
-        self._inside = False
+        self._inside = self._is_new = False
+        self._own_notes: dict[int, dict[Note, Any]] = {}
         self._stand_ins = {
             id(each.parameter): self._absent(
                 each.shape, each.compute_dtype, parameter_source(each, cut)
@@ -92,7 +97,9 @@ class Stages:
         key = _identity(function), modes, torch.is_grad_enabled()
         if key not in self._surveys:
             survey = Survey(self._cut, self._payloads)
-            self._surveys[key] = survey.run(self._model, self._records, self._device, call)
+            with torch.compiler.set_stance("force_eager"):
+                self._surveys[key] = survey.run(self._model, self._records, self._device, call)
+            self._is_new = True
         self._findings = self._surveys[key]
 
     @contextmanager
@@ -100,21 +107,44 @@ class Stages:
         """Backward passes belong inside too, since they may run layers again."""
         swaps = parameter_swaps(self._model, self._stand_ins)
         swaps += forward_swaps(self._cut.layers, self._call)
-        # A loss that begins to read these later must not find old values.
-        swaps += [
-            (vars(module), name, self._absent((), torch.float32, inner_source(layer)))
-            for layer, module, name in self._findings.notes
-            if self._cut.homes[layer.stage] != self._rank
-        ]
+        *earlier, _ = (stage for stage, home in enumerate(self._cut.homes) if home == self._rank)
+        # Each stage repeats what is written between layers, so each needs a state of its own.
+        self._own_notes = {
+            stage: {
+                note: own_copy(note.table.get(note.name))
+                for note, first in self._findings.notes.items()
+                if first <= stage and note.module not in self._cut.layer_of
+            }
+            for stage in earlier
+        }
+        with swapped(swaps), torch.compiler.set_stance("force_eager"):
+            yield
+        self._is_new = False
+
+    @contextmanager
+    def _with_notes(self, stage: int) -> Iterator[None]:
+        """What only other stages write is absent, so that no old value passes for it."""
+        own = self._own_notes.get(stage, {})
+        swaps = [(note.table, note.name, value) for note, value in own.items() if value is not None]
+        for note, first in self._findings.notes.items():
+            layer, value = self._cut.layer_of.get(note.module), note.table.get(note.name)
+            if (stage != first if layer else stage < first) and isinstance(
+                value, Tensor | float | int | None
+            ):
+                source = inner_source(layer) if layer else Source(f"`{note.name}`", _WRITTEN_LATER)
+                like = value if isinstance(value, Tensor) else torch.empty(())
+                swaps.append((note.table, note.name, self._absent(like.shape, like.dtype, source)))
         with swapped(swaps):
             yield
+            own.update({note: note.table.get(note.name) for note in own})
 
     def forward(self, stage: int, call: Callable[[], Any], given: Handover, seed: int) -> Any:
         """What `call` returns, on the last stage. On the others, the next one's `Handover`."""
         seed_generators(seed, self._device)
         self._pass = this = _Pass(stage, given, self._findings, self._payloads, self._absent)
+        this.seed = torch.initial_seed()
         try:
-            with suppress(_EndOfStage):
+            with self._with_notes(stage), suppress(_EndOfStage):
                 result = call()
         finally:
             self._pass = None
@@ -131,7 +161,8 @@ class Stages:
     def _call(self, layer: Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._inside:
             return forward(*args, **kwargs)
-        this, seed = self._pass, torch.initial_seed()
+        this = self._pass
+        seed = hash((this.seed if this else torch.initial_seed(), layer.index)) % (1 << 63)
         if this is None and self._cut.homes[layer.stage] != self._rank:
             raise CutError(
                 f"A checkpointed part of the model spans a cut, at `{layer.name}`. Checkpoint each "
@@ -139,6 +170,8 @@ class Stages:
             )
         if this and layer.stage > this.stage:
             raise _EndOfStage
+        if this and self._is_new:
+            this.check_inputs([*args, *kwargs.values()])
         if this and layer.stage < this.stage:
             output = this.replay(layer, [*args, *kwargs.values()])
         else:
@@ -148,10 +181,12 @@ class Stages:
             finally:
                 self._inside = False
             if this and this.stage < len(self._cut.homes) - 1:
-                this.record(layer, [*args, *kwargs.values()], output)
+                output = this.record(layer, [*args, *kwargs.values()], output)
         # What is drawn between layers must not depend on whether the last one really ran. This
         # follows from the generator's state alone, so a checkpoint's second run repeats it.
-        seed_generators(hash((seed, layer.index)), self._device)
+        seed_generators(seed, self._device)
+        if this:
+            this.seed = seed
         return output
 
 
@@ -164,14 +199,24 @@ class _Pass:
         payloads: Payloads,
         make_absent: Callable[[Any, torch.dtype, Source], Tensor],
     ) -> None:
-        self.stage = stage
+        self.stage, self.seed = stage, 0
         self._given, self._last_use = given, findings.last_use
         self._payloads, self._absent = payloads, make_absent
         self._calls: list[tuple[int, Any]] = []
         self._counts: Counter[int] = Counter()
         self._kept = {port: value for port, value in given.values.items() if self._goes_on(port)}
-        # The last layer's output goes on in any case, since layers may be dropped at random.
-        self._latest: dict[Port, tuple[Tensor, int]] = {}
+        self._expected = [layer.index for layer in findings.calls if layer.stage <= stage]
+        self._all = {port: (value, value._version) for port, value in given.values.items()}
+        self._inputs = given.inputs
+
+    def check_inputs(self, arguments: list[Any]) -> None:
+        if not self._calls:
+            self._inputs = fingerprint([each for each in arguments if type(each) is Tensor])
+            if self._given.inputs not in (None, self._inputs):
+                raise CutError(
+                    "The function gave the model other inputs than on the stage before. It runs on "
+                    "every stage, so it may use only its batch and the global random generators."
+                )
 
     def replay(self, layer: Layer, arguments: list[Any]) -> Any:
         transcript, position = self._given.calls, len(self._calls)
@@ -180,38 +225,45 @@ class _Pass:
         ports = self._begin(layer)
 
         def fetch(form: tuple[str, list[int]]) -> Tensor:
-            if (value := self._given.values.get(port := next(ports))) is None:
+            if (value := self._given.values.get(next(ports))) is None:
                 source = Source(f"the output of `{layer.name}`", _NOT_SENT)
                 return self._absent(form[1], getattr(torch, form[0]), source)
-            self._latest[port] = value, value._version
             return value.clone()  # the model may change it in place
 
         self._calls.append(transcript[position])
         return self._payloads.decode(transcript[position][1], arguments, fetch)
 
-    def record(self, layer: Layer, arguments: list[Any], output: Any) -> None:
+    def record(self, layer: Layer, arguments: list[Any], output: Any) -> Any:
+        """The model gets copies of what is sent: the next stage repeats what it does to them."""
         if len(self._calls) < len(self._given.calls):
             raise CutError(_DIFFERENT_PATHS.format(layer.name))
-        ports = self._begin(layer)
+        ports, tensors, sent = self._begin(layer), [], len(self._kept)
 
         def store(tensor: Tensor) -> tuple[str, list[int]]:
             if self._goes_on(port := next(ports)):
-                self._kept[port] = tensor.clone()  # the next stage repeats any change in place
-            self._latest[port] = tensor, tensor._version
+                self._kept[port], tensor = tensor, tensor.clone()
+            elif torch.is_grad_enabled():
+                self._all[port] = tensor, tensor._version
+            tensors.append(tensor)
             return str(tensor.dtype).removeprefix("torch."), list(tensor.shape)
 
         encoded = self._payloads.encode(output, arguments, store, layer.name)
         self._calls.append((layer.index, encoded))
+        if len(self._kept) == sent:
+            return output
+        return self._payloads.decode(encoded, arguments, lambda _: tensors.pop(0))
 
     def hand_over(self) -> Handover:
-        latest = {
-            port: each for port, (each, then) in self._latest.items() if each._version == then
-        }
-        return Handover(self._calls, latest | self._kept)
+        """Off the dry run's path, as when layers are dropped at random, anything may be needed."""
+        values = self._kept
+        if [index for index, _ in self._calls] != self._expected:
+            values |= {
+                port: each for port, (each, then) in self._all.items() if each._version == then
+            }
+        return Handover(self._calls, values, self._inputs)
 
     def _begin(self, layer: Layer) -> Iterator[Port]:
         self._counts[layer.index] += 1
-        self._latest = {}
         return ((layer.index, self._counts[layer.index], place) for place in count())
 
     def _goes_on(self, port: Port) -> bool:

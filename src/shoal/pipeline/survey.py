@@ -9,48 +9,55 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
+from itertools import count, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shoal.errors import CutError
+from shoal.errors import CutError, listing
+from shoal.hooks import Swap, swapped
 from shoal.pipeline.cut import Cut, Layer
 from shoal.pipeline.payload import Payloads
+from shoal.pipeline.state import Note, State, is_same
 from shoal.pipeline.traced import (
     Port,
     Source,
-    Swap,
     Watcher,
     sources_of,
-    swapped,
     trace,
-    traced_in,
 )
 from shoal.structure import Record
 
+_MOST_COPIED = 6  # weights; with more, the loss is about the whole model
 _MADE_UP_WEIGHT = 1e-3  # not 0, which normalised weights would turn into NaN
 
 
 @dataclass
 class Findings:
+    calls: list[Layer] = field(default_factory=list)
     last_use: dict[Port, int] = field(default_factory=dict)  # the last stage that needs each
-    notes: list[tuple[Layer, nn.Module, str]] = field(default_factory=list)  # layers' attributes
+    notes: dict[Note, int] = field(default_factory=dict)  # the first stage that writes each
 
 
 def parameter_source(record: Record, cut: Cut) -> Source:
     stages = frozenset(stage for stage, home in enumerate(cut.homes) if home in record.holders)
-    remedy = f"Give every stage a copy with Config(every_stage=[{record.name!r}])."
-    return Source(f"`{record.name}`", remedy, stages)
+    return Source(f"`{record.name}`", _copying([record.name]), stages, weight=record.name)
 
 
 def inner_source(layer: Layer) -> Source:
     return Source(
-        f"a tensor that `{layer.name}` makes but does not return, such as an auxiliary loss",
-        "Have the layer return it, leave it out of the loss, or train without a pipeline.",
+        f"a value that `{layer.name}` makes but does not return, such as an auxiliary loss",
+        "Have the layer return it, keep both on one stage with Config(cuts=...), or train without "
+        "a pipeline.",
         frozenset([layer.stage]),
     )
+
+
+def _copying(names: list[str]) -> str:
+    if len(names) > _MOST_COPIED:
+        return "For a penalty on all weights, use the optimizer's weight_decay."
+    return f"Give every stage a copy with Config(every_stage={names})."
 
 
 def parameter_swaps(model: nn.Module, stand_ins: dict[int, Tensor]) -> list[Swap]:
@@ -74,34 +81,36 @@ class Survey(Watcher):
         self._last_stage = len(cut.homes) - 1
         self._findings = Findings()
         self._calls: Counter[Layer] = Counter()
-        self._latest: Layer | None = None
+        self._stage = 0  # the latest that a layer has run on
         self._inside: Layer | None = None
+        self._faults: dict[Source, str] = {}  # each with where it is first used
 
     def run(
         self, model: nn.Module, records: list[Record], device: torch.device, call: Callable[[], Any]
     ) -> Findings:
         swaps = parameter_swaps(model, self._made_up(records, device))
         swaps += forward_swaps(self._cut.layers, self._call)
-        swaps += [
-            (module._buffers, name, buffer.clone())
-            for module in model.modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None
-        ]
-        try:
-            with swapped(swaps), self._undoing_notes(model):
+        self._between = [each for each in model.modules() if each not in self._cut.layer_of]
+        with swapped(swaps):
+            self._state = State(model.modules())
+            try:
                 self._use(sources_of(call()), self._last_stage, "the result")
-                inside = self._cut.layer_of
-                buffers = [each._buffers for each in model.modules() if each not in inside]
+                self._reach(self._last_stage)
+                buffers = [module._buffers for module in self._between]
                 self._use(sources_of(buffers), self._last_stage, "a buffer")
-        finally:
-            self.watching = False
+                for note in self._state.written(self._cut.layer_of):
+                    self._findings.notes[note] = self._cut.layer_of[note.module].stage
+            finally:
+                self.watching = False
+                self._state.restore()
+        self._check_order()
+        self._check_faults()
         return self._findings
 
     def on_read(self, sources: frozenset[Source], operation: str) -> None:
         if self._inside:
             return self._use(sources, self._inside.stage, f"`{self._inside.name}`")
-        for stage in range(self._latest.stage if self._latest else 0, self._last_stage + 1):
+        for stage in range(self._stage, self._last_stage + 1):
             self._use(sources, stage, f"`{operation}`, between layers,")
 
     def on_derive(self, sources: frozenset[Source]) -> frozenset[Source]:
@@ -116,19 +125,18 @@ class Survey(Watcher):
             if source.port:
                 last_use[source.port] = max(stage, last_use.get(source.port, 0))
             elif stage not in source.stages:
-                raise source.missing(where)
+                self._faults.setdefault(source, where)
 
     def _call(self, layer: Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._inside:
             return forward(*args, **kwargs)
-        self._check_order(layer)
-        self._latest = self._inside = layer
-        try:
-            output = forward(*args, **kwargs)
-            self.on_read(sources_of(output), "")
-        finally:
-            self._inside = None
+        self._check_call(layer)
+        self._reach(layer.stage)
+        self._findings.calls.append(layer)
         self._calls[layer] += 1
+        with self._running(layer, [*args, *kwargs.values()]) as traced:
+            output = forward(*map(traced, args), **{k: traced(v) for k, v in kwargs.items()})
+            self.on_read(sources_of(output), "")
         if layer.stage == self._last_stage:
             return output
         places = count()
@@ -143,25 +151,59 @@ class Survey(Watcher):
         encoded = self._payloads.encode(output, arguments, as_port, layer.name)
         return self._payloads.decode(encoded, arguments, lambda tensor: tensor)
 
-    def _check_order(self, layer: Layer) -> None:
+    @contextmanager
+    def _running(self, layer: Layer, arguments: list[Any]) -> Iterator[Callable[[Any], Any]]:
+        """Gives the function that lets all that the layer makes from an argument be traced."""
+        ordinary = [(each, each._version) for each in arguments if type(each) is Tensor]
+        aliases = {id(each): trace(each.detach(), frozenset(), self) for each, _ in ordinary}
+        before = _plain_contents(arguments)
+        self._inside = layer
+        try:
+            yield lambda value: aliases.get(id(value), value)
+        finally:
+            self._inside = None
+        for tensor, version in ordinary:
+            if tensor._version != version:
+                trace(tensor, frozenset([inner_source(layer)]), self)
+        after = _plain_contents(arguments)
+        if any(not is_same(after[key], before[key]) for key in after.keys() & before.keys()):
+            self._use(frozenset([inner_source(layer)]), self._last_stage, "its changed argument")
+
+    def _reach(self, stage: int) -> None:
+        """All that has been written between layers so far, the stages from here on write too."""
+        if stage > self._stage or stage == self._last_stage:
+            for note in self._state.written(self._between):
+                self._findings.notes.setdefault(note, self._stage)
+        self._stage = max(stage, self._stage)
+
+    def _check_call(self, layer: Layer) -> None:
         if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
             raise CutError(
                 f"`{layer.name}` runs inside an autograd Function, where no stage can begin or "
                 "end. With torch.utils.checkpoint, pass use_reentrant=False."
             )
-        if (latest := self._latest) is None or latest.stage <= layer.stage:
-            return
-        if self._calls[layer]:
+        if self._calls[layer] and layer.stage < self._stage:
             raise CutError(
-                f"`{layer.name}` runs again after `{latest.name}`, which is on a later stage. A "
-                "pipeline takes one forward pass for each micro-batch: join the inputs into one "
-                "batch, and call generate() outside train_step() and evaluate()."
+                f"`{layer.name}` runs again after `{self._findings.calls[-1].name}`, which is on a "
+                "later stage. A pipeline takes one forward pass for each micro-batch: join the "
+                "inputs into one batch, and call generate() outside train_step() and evaluate()."
             )
-        smaller = min(layer, latest, key=lambda e: sum(p.numel() for p in e.module.parameters()))
-        raise CutError(
-            f"`{layer.name}` runs after `{latest.name}`, but is defined before it and is on an "
-            f"earlier stage. Run it on every stage with Config(every_stage=[{smaller.name!r}])."
-        )
+
+    def _check_order(self) -> None:
+        for first, second in pairwise(self._findings.calls):
+            if second.stage < first.stage:
+                order = self._cut.shortest_names(list(self._calls))
+                raise CutError(
+                    f"`{second.name}` runs after `{first.name}`, but is defined before it and is "
+                    f"on an earlier stage. Give the order of use with Config(layer_order={order})."
+                )
+
+    def _check_faults(self) -> None:
+        weights = [source.weight for source in self._faults if source.weight]
+        for source, where in self._faults.items():
+            if source.weight:
+                source = Source(listing(f"`{name}`" for name in weights), _copying(weights))
+            raise source.missing(where)
 
     def _made_up(self, records: list[Record], device: torch.device) -> dict[int, Tensor]:
         """All lie on one buffer for each dtype, with their real shapes and strides."""
@@ -180,18 +222,13 @@ class Survey(Watcher):
             for record, dtype in dtypes.items()
         }
 
-    @contextmanager
-    def _undoing_notes(self, model: nn.Module) -> Iterator[None]:
-        """Modules must not keep what they worked out from made-up weights."""
-        before = {module: dict(vars(module)) for module in model.modules()}
-        layer_of = self._cut.layer_of
-        try:
-            yield
-        finally:
-            for module, old in before.items():
-                for name, value in list(vars(module).items()):
-                    if value is not old.get(name) and traced_in(value):
-                        del vars(module)[name]
-                        vars(module).update({name: old[name]} if name in old else {})
-                        if module in layer_of:
-                            self._findings.notes.append((layer_of[module], module, name))
+
+def _plain_contents(arguments: list[Any]) -> dict[tuple[int, object], Any]:
+    """The numbers and texts in the arguments that are containers. Tensors there are traced."""
+    return {
+        (at, key): value
+        for at, each in enumerate(arguments)
+        if isinstance(each, dict | list)
+        for key, value in (each.items() if isinstance(each, dict) else enumerate(each))
+        if isinstance(value, int | float | str)
+    }

@@ -5,8 +5,6 @@ right, which is all that masks and position tables need. So no missing value can
 decide a branch, unnoticed.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +32,7 @@ class Source:
     remedy: str
     stages: frozenset[int] = frozenset()  # that have it
     port: Port | None = None  # if it can be sent to later stages
+    weight: str = ""  # its name, if it is one
 
     def missing(self, where: str) -> CutError:
         return CutError(
@@ -80,22 +79,22 @@ def absent(
     return trace(value.expand(shape), frozenset([source]), watcher)
 
 
-def traced_in(nest: Any) -> list[Traced]:
+def _traced_in(nest: Any) -> list[Traced]:
     return [each for each in tree_leaves(nest) if type(each) is Traced and each.watcher.watching]
 
 
 def sources_of(nest: Any) -> frozenset[Source]:
-    return frozenset().union(*(each.sources for each in traced_in(nest)))
+    return frozenset().union(*(each.sources for each in _traced_in(nest)))
 
 
 def _dispatch(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
     name = name_of(func)
-    if name in ("grad", "backward") and traced_in(args):
+    if name in ("grad", "backward") and _traced_in(args):
         raise CutError("Gradients cannot be taken inside loss_fn across a pipeline's stages.")
     if name in _NEEDS_NO_VALUES or effect_of(func) is Effect.BOOKKEEPING:
         return func(*args, **kwargs)
     inputs = tree_leaves(args[0] if name in _READS_THE_FIRST else (args, kwargs))
-    if not (traced := traced_in(inputs)):
+    if not (traced := _traced_in(inputs)):
         return func(*args, **kwargs)
     watcher, sources = traced[0].watcher, sources_of(traced)
     written = written_by(func, args, kwargs)
@@ -122,21 +121,3 @@ def _dispatch(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
         if type(tensor) in (Tensor, Traced):
             trace(tensor, sources, watcher)
     return result
-
-
-Swap = tuple[dict[str, Any], str, Any]  # a table of a module, a key, and a value for it
-
-
-@contextmanager
-def swapped(swaps: list[Swap]) -> Iterator[None]:
-    before = [(table, key, key in table, table.get(key)) for table, key, _ in swaps]
-    for table, key, value in swaps:
-        table[key] = value
-    try:
-        yield
-    finally:
-        for table, key, existed, value in before:
-            if existed:
-                table[key] = value
-            else:
-                table.pop(key, None)

@@ -28,6 +28,7 @@ class Accumulation:
         # Weights are counted in this unit, the first that any rank saw. So equal weights cost no
         # rounding, and thousands of tokens do not push fp16 out of range.
         self.weight_unit = 0.0
+        self.lasting_unit = 0.0  # as of the last step, when all stages were known to have it
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=mesh.device)
         self._units, self._mesh = units, mesh
         self._shown: dict[Slot, Tensor | None] = {}  # whole gradients that user code may edit
@@ -46,7 +47,8 @@ class Accumulation:
             raise ShoalError(f"The loss must be a tensor of one element, a mean; got {found}.")
         if self._was_zeroed():
             self._mesh.roll.ask("zero_grad")
-        if weight:  # otherwise its mean is 0/0, and so may its gradient be
+        # With no weight its mean is 0/0. A tensor group has one loss between its ranks.
+        if weight and self._mesh.tensor.rank == 0:
             self.weight += weight
             self.loss_sum += loss.detach().to(self.loss_sum).reshape(()) * weight
         return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * self._scale
@@ -74,6 +76,7 @@ class Accumulation:
     def finish(self) -> Totals:
         """Reduce everything into the shards, edits included. All ranks must have agreed to this."""
         self._take_back()
+        self.lasting_unit = self.weight_unit
         return self.gradients.settle(self.weight)
 
     def divisor(self, totals: Totals) -> float:
@@ -141,7 +144,9 @@ class Accumulation:
                 torch.div(unit.gradient, self.divisor(totals), out=whole[unit.own])
             assemble(unit, whole, unit.bounds, self._mesh)
             for slot in used:
-                self._shown[slot] = slot.record.shaped(slot.of_whole(whole))
+                self._shown[slot] = slot.record.shaped(
+                    slot.joined(slot.of_whole(whole), self._mesh)
+                )
 
     @torch.no_grad()
     def _take_back(self) -> None:
@@ -155,11 +160,12 @@ class Accumulation:
             unit = slot.unit
             self.gradients.mark(slot, gradient is not None)
             if unit.gradient is None:
-                unit.gradient = unit.master.new_zeros(unit.shard_numel, dtype=unit.wide_dtype)
+                unit.gradient = self._mesh.world.empty(unit.shard_numel, unit.wide_dtype).zero_()
             shard = slot.of_shard(unit.gradient)
             flat = shard.new_zeros(slot.record.numel)
             if gradient is not None:
                 slot.record.shaped(flat).copy_(gradient)
+            flat = slot.part_of(flat)
             # What was only read keeps its exact bits.
             shard.copy_(
                 torch.where(flat[slot.own] == shard / divisor, shard, flat[slot.own] * divisor)

@@ -25,6 +25,7 @@ from shoal.comm.transport import Transport, sum_into
 from shoal.errors import ShoalError
 from shoal.kernels.destination import Place, Write
 from shoal.structure import ROOT
+from shoal.zero.copies import Copies
 from shoal.zero.unit import Slot, Unit
 from shoal.zero.weights import backward_order
 
@@ -79,8 +80,7 @@ class Gradients:
         self._missing: Counter[Unit] = Counter()
         self._reduce_early = False
         self._task: int | None = None
-        shared = sorted({unit.holders for unit in units if len(unit.holders) > 1})
-        self._ties = {holders: mesh.across(holders) for holders in shared}
+        self.copies = Copies(units, mesh)
         self.handles = [
             self._hook(slot) for slot in self._slots if slot.unit.dtype.is_floating_point
         ]
@@ -127,7 +127,8 @@ class Gradients:
             if widest != _NOTHING and unit.is_here:
                 self._reduce_last(unit, self._contribution(unit, widest, contribute=True))
         self._wait_until(0)
-        self._sum_ties(flags[len(held) :])
+        fresh = [self._slots[index] for index in np.flatnonzero(flags[len(held) :])]
+        self.copies.combine_gradients(fresh)
         self.unsettled = False
         self._settled_used |= flags[len(held) :]
         self._used[:] = 0
@@ -147,19 +148,9 @@ class Gradients:
         for unit in self._units:
             unit.gradient = None
 
-    def _sum_ties(self, used: np.ndarray) -> None:
-        """Stages that share a weight each get the sum, so that their copies stay the same."""
-        for unit in self._units:
-            if (tie := self._ties.get(unit.holders)) and any(used[s.index] for s in unit.slots):
-                if unit.gradient is None:
-                    unit.gradient = (
-                        self._pool(unit).empty(unit.shard_numel, unit.wide_dtype).zero_()
-                    )
-                tie.all_reduce(unit.gradient)
-
     def _hook(self, slot: Slot) -> torch.utils.hooks.RemovableHandle:
         # A frozen parameter refuses a hook, but keeps one for when it is unfrozen.
-        parameter = slot.record.parameter
+        parameter = slot.part.parameter
         trainable = parameter.requires_grad
         parameter.requires_grad_(True).grad = None
         # Weakly, since the garbage collector cannot see a cycle through such a hook.
@@ -217,11 +208,11 @@ class Gradients:
         first = slot not in buffer.written
         buffer.written.add(slot)
         self._used[slot.index] = True
-        return Place(slot.record.shaped(slot.of_whole(buffer.flat)), first, self._turn.multiple)
+        return Place(slot.part.shaped(slot.of_whole(buffer.flat)), first, self._turn.multiple)
 
     def _pool(self, unit: Unit, default: Transport | None = None) -> Transport:
         """Whose buffers suit all the exchanges that this unit's gradient goes through."""
-        return self._mesh.world if len(unit.holders) > 1 else default or self._mesh.shards
+        return self._mesh.world if self.copies.exist_of(unit) else default or self._mesh.shards
 
     def _make_room(self, unit: Unit) -> None:
         others = [each for each in self._touched if each.block not in (ROOT, unit.block)]

@@ -17,7 +17,7 @@ class Memory:
     weights: int
     gradients: int
     optimizer: int  # its state, and the masters where they are not the weights themselves
-    unsharded: int  # what each rank would hold at stage 0, with no pipeline
+    unsharded: int  # what each rank would hold at stage 0, with the model whole
 
     @property
     def this_rank(self) -> int:
@@ -35,7 +35,11 @@ def measure_memory(units: list[Unit], optimizers: Optimizers, mesh: Mesh, zero: 
         gradient = unit.wide_dtype.itemsize if trained and optimizers.all else 0
         gradients += (unit.shard_numel if zero >= 2 else numel) * gradient
         masters += unit.shard_numel * master
-        whole += unit.numel * (unit.dtype.itemsize + master + gradient)
+        whole += (
+            unit.numel
+            * (mesh.tensor.size if unit.is_split else 1)
+            * (unit.dtype.itemsize + master + gradient)
+        )
     leaves = tree_leaves([list(optimizer.state.values()) for optimizer in optimizers.all])
     state = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
     whole += sum(mesh.roll.share_json(state)) // mesh.replicas.size

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from shoal.comm.mesh import Mesh
 from shoal.errors import ConfigError, ShoalError
 from shoal.structure import Record, group_settings
+from shoal.zero.joined import Joined
 from shoal.zero.parameter import user_attributes
 from shoal.zero.unit import Slot, Unit
 
@@ -95,6 +96,7 @@ class Optimizers:
     ) -> None:
         self.all = list(optimizers)
         self.pieces: dict[Slot, nn.Parameter] = {}
+        self.joined = Joined(mesh)
         self._slots = {id(slot.record.parameter): slot for unit in units for slot in unit.slots}
         self._owners: dict[Slot, optim.Optimizer] = {}
         self._mesh = mesh
@@ -134,7 +136,21 @@ class Optimizers:
                     if type(parameter) is not Piece:
                         group["params"][index] = self._bind(optimizer, parameter)
         if len(self.pieces) != count:
+            self.joined.refresh(self.pieces)
             self.note_published()
+
+    def steps_on(self, slot: Slot) -> bool:
+        """Whether this rank has optimizer state for it, or will."""
+        return (
+            slot in self.pieces
+            and slot.own_numel > 0
+            and self.joined.masters.get(slot, slot) is not None
+        )
+
+    def unknown_units(self, slots: list[Slot]) -> list[Unit]:
+        """Those whose optimizer is not one of the elementwise ones."""
+        found = (s.unit for s in slots if s in self._owners and not is_elementwise(self._owners[s]))
+        return list(dict.fromkeys(found))
 
     def run_hooks(self, after: bool) -> None:
         """The user's step hooks run on every rank, and outside the step, where `.grad` is whole."""
@@ -151,15 +167,16 @@ class Optimizers:
             for piece in self.pieces.values():
                 piece.__class__ = nn.Parameter  # optimizers take their fast paths for this class
             self.widen_masters({slot.unit for slot in used})
+            self.joined.refresh(mine)
             for slot in mine:
-                assert slot.unit.gradient is not None
-                self.pieces[slot].grad = self._view(slot, slot.unit.gradient)
+                self.pieces[slot].grad = self._gradient(slot)
             for optimizer in self.all:
-                slots = [slot for slot in mine if self._owners[slot] is optimizer]
+                slots = [s for s in mine if self._owners[s] is optimizer and self.steps_on(s)]
                 if slots:
                     with _without_hooks(optimizer), self._drawing_alike(optimizer, seed):
                         self._step(optimizer, slots, divisor)
                 optimizer._opt_called = True  # type: ignore[attr-defined]  # schedulers check it
+            self.joined.give_back(mine)
         finally:
             for piece in self.pieces.values():
                 piece.grad = None
@@ -171,6 +188,7 @@ class Optimizers:
         for optimizer in self.all:
             optimizer.state.clear()
         self.pieces, self._slots, self._owners, self.all = {}, {}, {}, []
+        self.joined.masters.clear()
 
     def _step(self, optimizer: optim.Optimizer, slots: list[Slot], divisor: float) -> None:
         pieces = [self.pieces[slot] for slot in slots]
@@ -185,7 +203,7 @@ class Optimizers:
         optimizer.step()
         for slot, piece, address in zip(slots, pieces, addresses, strict=True):
             if piece.data_ptr() != address:  # the optimizer wrote `p.data = ...`
-                piece.data = self._view(slot, slot.unit.master).copy_(piece.data)
+                piece.data = self._master(slot).copy_(piece.data)
 
     @contextmanager
     def _drawing_alike(self, optimizer: optim.Optimizer, seed: int) -> Iterator[None]:
@@ -202,12 +220,21 @@ class Optimizers:
                     torch.get_device_module(device.type).manual_seed(seed)
             yield
 
-    def _view(self, slot: Slot, shard: Tensor) -> Tensor:
+    def _master(self, slot: Slot) -> Tensor:
+        flat = self.joined.masters.get(slot, slot.of_shard(slot.unit.master))
+        if flat is not None and is_elementwise(self._owners[slot]):
+            return flat
+        if flat is not None and slot.own_numel:
+            return slot.record.shaped(flat)
+        return slot.unit.master.new_zeros(()).expand(slot.record.shape)  # never gets a gradient
+
+    def _gradient(self, slot: Slot) -> Tensor | None:
+        shard = slot.unit.gradient
+        assert shard is not None
+        flat = self.joined.of(slot, shard) if slot in self.joined.masters else slot.of_shard(shard)
         if is_elementwise(self._owners[slot]):
-            return slot.of_shard(shard)
-        if slot.own_numel:
-            return slot.record.shaped(slot.of_shard(shard))
-        return shard.new_zeros(()).expand(slot.record.shape)  # never gets a gradient
+            return flat
+        return slot.record.shaped(flat) if self.steps_on(slot) else None
 
     def _bind(self, optimizer: optim.Optimizer, parameter: Tensor) -> nn.Parameter:
         if (slot := self._slots.get(id(parameter))) is None:
@@ -221,7 +248,9 @@ class Optimizers:
         ):
             raise ConfigError(f"Give `{slot.record.name}` to its optimizer before set-up.")
         self._owners[slot] = optimizer
-        piece = nn.Parameter(self._view(slot, slot.unit.master), slot.unit.dtype.is_floating_point)
+        if slot.record.split and slot.own_numel and not is_elementwise(optimizer):
+            self.joined.add(slot)
+        piece = nn.Parameter(self._master(slot), slot.unit.dtype.is_floating_point)
         vars(piece).update(user_attributes(parameter), _slot=slot)
         piece.__class__ = Piece
         if (state := optimizer.state.pop(parameter, None)) is not None:
@@ -243,9 +272,8 @@ class Optimizers:
             elif value.shape == record.shape and value.is_floating_point():
                 shard = unit.master.new_empty(record.numel, dtype=unit.wide_dtype)
                 record.shaped(shard).copy_(value)
-                local = shard[slot.own].clone()
                 whole = slot.own_numel and not is_elementwise(self._owners[slot])
-                yield key, record.shaped(local) if whole else local
+                yield key, record.shaped(shard) if whole else slot.part_of(shard)[slot.own].clone()
             else:
                 yield key, value.to(unit.master.device)
 
@@ -256,7 +284,7 @@ class Optimizers:
                 unit.master = unit.master.to(unit.wide_dtype)
                 for slot in unit.slots:
                     if slot in self.pieces:
-                        _RAW_DATA.__set__(self.pieces[slot], self._view(slot, unit.master))
+                        _RAW_DATA.__set__(self.pieces[slot], self._master(slot))
 
     def _refuse_stray_step(self, *_: Any) -> None:
         raise ShoalError("An engine has taken this optimizer; call engine.step() instead.")

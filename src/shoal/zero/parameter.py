@@ -17,11 +17,13 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from shoal.comm import parts
 from shoal.comm.roll import Roll
 from shoal.errors import ShoalError
 from shoal.kernels import Kernel
 from shoal.kernels.destination import Destination
 from shoal.operations import Effect, Operation, StandIn, effect_of, written_by
+from shoal.structure import Record
 from shoal.zero.accumulation import Accumulation
 from shoal.zero.saved import is_alias_of, saving_places
 from shoal.zero.unit import Slot
@@ -41,6 +43,7 @@ class Custody:
 class _Held(Tensor):
     _slot: Slot
     _custody: Custody
+    _is_joined: bool  # it stands for the whole of a weight that is split over the tensor group
 
     @classmethod
     def __torch_function__(
@@ -54,8 +57,8 @@ class _Held(Tensor):
     def _ordinary(self) -> Tensor:
         """The weights as an ordinary tensor on the same memory."""
         with DisableTorchFunctionSubclass():
-            _make_present([self])
-            return self.detach()
+            _make_present([present := _join(self)])
+            return present.detach()
 
     def _copy(self) -> Tensor:
         """In the dtype that the model came in, since a copy has no engine to mix precisions."""
@@ -100,16 +103,17 @@ def user_attributes(parameter: Tensor) -> dict[str, Any]:
 
 
 def hold(slot: Slot, custody: Custody) -> None:
-    parameter = slot.record.parameter
-    slot.version = parameter._version
-    vars(parameter).update(_slot=slot, _custody=custody)
-    parameter.__class__ = HeldParameter
+    slot.version = slot.record.parameter._version
+    for parameter in slot.parameters:
+        is_joined = parameter is not slot.part.parameter
+        vars(parameter).update(_slot=slot, _custody=custody, _is_joined=is_joined)
+        parameter.__class__ = HeldParameter
 
 
 def let_go(slot: Slot) -> None:
-    parameter = slot.record.parameter
-    parameter.__class__ = nn.Parameter
-    parameter.__dict__ = user_attributes(parameter)
+    for parameter in slot.parameters:
+        parameter.__class__ = nn.Parameter
+        parameter.__dict__ = user_attributes(parameter)
 
 
 def _held_in(values: Any) -> Iterator[_Held]:
@@ -137,30 +141,60 @@ def _dispatch(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
     return _read(func, args, kwargs)
 
 
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: HeldParameter) -> Tensor:
+        ctx.split = part._slot.record.split
+        return part._custody.weights.joined(part._slot).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return parts.take(gradient, ctx.split)
+
+
+def _join(held: _Held) -> _Held:
+    """For a split parameter, which has no values itself, a copy that has them all."""
+    if not (held._is_joined and isinstance(held, HeldParameter)):
+        return held
+    return _as_view(_Join.apply(held._slot.part.parameter.requires_grad_(held.requires_grad)), held)
+
+
 def _make_present(operands: list[_Held]) -> None:
-    transient = [each for each in operands if each._slot.unit.comes_and_goes]
+    for view in (each for each in operands if each._is_joined):
+        if view._generation != (weights := view._custody.weights).generation:  # type: ignore[attr-defined]
+            _refill(view, view._slot.record, weights.joined(view._slot))
+    transient = [each for each in operands if _comes_and_goes(each)]
     for weights in dict.fromkeys(each._custody.weights for each in transient):
         mine = [each for each in transient if each._custody.weights is weights]
         stale = [each for each in mine if getattr(each, "_generation", -1) != weights.generation]
         weights.require([each._slot.unit for each in stale])
         for view in stale:
             if isinstance(view, WeightView):
-                record = view._slot.record
-                flat = record.parameter.new_empty(0, dtype=record.compute_dtype)
-                record.shaped(flat.set_(view.untyped_storage())).copy_(record.parameter.data)
-                view._generation = weights.generation
+                _refill(view, view._slot.part, view._slot.part.parameter.data)
+
+
+def _comes_and_goes(held: _Held) -> bool:
+    return held._slot.unit.comes_and_goes and not held._is_joined
+
+
+def _refill(view: Any, record: Record, values: Tensor) -> None:
+    record.shaped(values.new_empty(0).set_(view.untyped_storage())).copy_(values)
+    view._generation = view._custody.weights.generation
 
 
 def _read(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
     operands = list(_held_in((args, tuple(kwargs.values()))))
     if not operands:
         return func(*args, **kwargs)
+    if any(each._is_joined for each in operands):
+        args, kwargs = tree_map_only(HeldParameter, _join, (args, kwargs))
+        operands = list(_held_in((args, tuple(kwargs.values()))))
     _make_present(operands)
     transformed = torch._C._are_functorch_transforms_active()
     transient = [
         (each, each._slot, each._custody.weights)
         for each in operands
-        if each._slot.unit.comes_and_goes and torch.is_grad_enabled() and not transformed
+        if _comes_and_goes(each) and torch.is_grad_enabled() and not transformed
     ]
     with saving_places(transient) if transient else nullcontext():
         kernel = None if transformed else operands[0]._custody.kernels.get(func)
@@ -203,10 +237,13 @@ def _run_in_one_dtype(func: Operation, args: Any, kwargs: Any, operands: list[_H
 def _hold_if_view(output: Tensor, operands: list[_Held]) -> None:
     for operand in operands:
         if is_alias_of(output, operand):
-            custody = operand._custody
-            generation = custody.weights.generation
-            vars(output).update(_slot=operand._slot, _custody=custody, _generation=generation)
-            output.__class__ = WeightView
+            _as_view(output, operand)
+
+
+def _as_view(tensor: Any, of: _Held) -> WeightView:
+    vars(tensor).update({name: getattr(of, name) for name in _Held.__annotations__})
+    tensor._generation, tensor.__class__ = of._custody.weights.generation, WeightView
+    return tensor
 
 
 def _assign(parameter: HeldParameter, value: Tensor | None) -> None:
@@ -219,10 +256,9 @@ def _assign(parameter: HeldParameter, value: Tensor | None) -> None:
             "engine holds it. Set them before building the engine, use Config(precision=...) for "
             "16 bits, and change values with `copy_`."
         )
-    _make_present([parameter])
-    data = parameter.data  # as in plain torch, this edit leaves the version counter alone
-    _hold_if_view(data, [parameter])
-    _edit(Tensor.copy_, (data, value), {}, list(_held_in([data])))
+    _make_present([present := _join(parameter)])
+    data = _as_view(present.data, present)  # as in plain torch, the version counter is left alone
+    _edit(Tensor.copy_, (data, value), {}, [data])
 
 
 def _edit(func: Operation, args: Any, kwargs: dict[str, Any], targets: list[_Held]) -> None:
@@ -230,6 +266,8 @@ def _edit(func: Operation, args: Any, kwargs: dict[str, Any], targets: list[_Hel
     slot, custody = targets[0]._slot, targets[0]._custody
     if custody.weights.lent:
         raise ShoalError(f"This view of `{slot.record.name}` was taken outside `gathered()`.")
+    if any(each._slot.record.split and not each._is_joined for each in targets):
+        raise ShoalError(f"`{slot.record.name}` is split, so its own layer cannot edit it.")
     custody.roll.meet(f"an edit of {slot.record.name}")
     true_values: dict[Slot, Tensor] = {}
 
@@ -245,7 +283,9 @@ def _edit(func: Operation, args: Any, kwargs: dict[str, Any], targets: list[_Hel
         func(*map(widen, args), **{name: widen(value) for name, value in kwargs.items()})
         for target in targets:
             target._custody.weights.write(target._slot, true_values[target._slot])
-            torch.autograd.graph.increment_version(target)
+            torch.autograd.graph.increment_version(
+                target._slot.parameters if target._is_joined else target
+            )
             target._slot.version = target._slot.record.parameter._version
     custody.weights.changed()
 

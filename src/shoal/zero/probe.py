@@ -25,7 +25,7 @@ def check_separable(optimizer: optim.Optimizer) -> None:
     if not torch.allclose(alone, in_company, rtol=1e-4, atol=0, equal_nan=True):
         raise ConfigError(
             f"{type(optimizer).__name__}'s update of one parameter depends on the others, so its "
-            "state cannot be sharded. Use Config(zero=0), and no pipeline."
+            "state cannot be sharded. Use Config(zero=0), with neither `pipeline` nor `tensor`."
         )
 
 

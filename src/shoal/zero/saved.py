@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 
-from shoal.errors import ShoalError
+from shoal.hooks import pack_plain, unpack_plain
 from shoal.zero.unit import Slot
 from shoal.zero.weights import Weights
 
@@ -48,13 +48,13 @@ class saving_places(torch.autograd.graph.saved_tensors_hooks):
 
     def __init__(self, operands: list[tuple[Any, Slot, Weights]]) -> None:
         outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
-        pack_other, unpack_other = outer or (_pack_plain, _unpack_plain)
+        pack_other, unpack_other = outer or (pack_plain, unpack_plain)
 
         def pack(tensor: Tensor) -> Any:
             with DisableTorchFunctionSubclass():
                 for operand, slot, weights in operands:
                     if is_alias_of(tensor, operand) and slot.unit.weights is not None:
-                        version = slot.record.parameter._version
+                        version = slot.part.parameter._version
                         return _SavedWeight(weights, slot, _View.of(tensor), version)
             return pack_other(tensor)
 
@@ -70,26 +70,8 @@ class saving_places(torch.autograd.graph.saved_tensors_hooks):
 
 
 def _unpack_weight(saved: _SavedWeight) -> Tensor:
-    parameter = saved.slot.record.parameter
+    parameter = saved.slot.part.parameter
     with DisableTorchFunctionSubclass():
-        _check_unchanged(parameter, saved.version, f"`{saved.slot.record.name}`")
+        unpack_plain((parameter, saved.version), f"`{saved.slot.record.name}`")
         saved.weights.require([saved.slot.unit])
         return saved.view.on(parameter)
-
-
-def _pack_plain(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), tensor._version
-
-
-def _unpack_plain(saved: tuple[Tensor, int]) -> Tensor:
-    _check_unchanged(*saved, "A tensor")
-    return saved[0]
-
-
-def _check_unchanged(tensor: Tensor, version: int, name: str) -> None:
-    """Autograd makes this check itself only where no hooks are set."""
-    if tensor._version != version:
-        raise ShoalError(
-            f"{name} that backward needs has been modified by an inplace operation, or by a step, "
-            "since the forward pass."
-        )

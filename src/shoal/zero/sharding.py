@@ -39,7 +39,7 @@ class Sharding:
         self._model = model
         for optimizer in optimizers:
             check_holds_no_parameters(optimizer, records)
-            if mesh.shards.size * mesh.pipeline.size > 1:
+            if mesh.replicas.size < mesh.size:
                 check_separable(optimizer)
         trained = {record for record in owners if record.parameter.requires_grad}
         # A parameter with no optimizer yet may be given to any of them later.
@@ -82,12 +82,14 @@ class Sharding:
         """Bring the weights up to date with an optimizer's own edits."""
         for slot in self.optimizers.pieces:
             slot.changes += 1
+        self.optimizers.joined.give_back(self.optimizers.pieces)
         self.custody.weights.publish(self.custody.weights.units)
         self.optimizers.note_published()
 
     def loaded(self, slots: list[Slot], names: Iterable[str]) -> None:
         """These parameters' masters have new values. `names` has the buffers that do, too."""
         self._abandon_step()
+        self.optimizers.joined.refresh(self.optimizers.pieces)
         self.custody.weights.publish(dict.fromkeys(slot.unit for slot in slots))
         self.optimizers.note_published()
         note_changed(slots)
@@ -96,6 +98,7 @@ class Sharding:
 
     def _abandon_step(self) -> None:
         self.custody.accumulation.clear()
+        self.custody.accumulation.weight_unit = self.custody.accumulation.lasting_unit
         self.custody.weights.release_all()
 
     def _before_forward(self) -> None:
@@ -124,7 +127,7 @@ class Sharding:
         transformed = torch._C._are_functorch_transforms_active()
         if transformed or not slots or not torch.is_grad_enabled():
             return nullcontext()
-        return saving_places([(slot.record.parameter, slot, weights) for slot in slots])
+        return saving_places([(slot.part.parameter, slot, weights) for slot in slots])
 
     def _after_forward(self) -> None:
         if not torch.is_grad_enabled() and not in_backward():

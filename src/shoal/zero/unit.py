@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 
+from shoal.comm import parts
 from shoal.comm.mesh import Mesh
 from shoal.geometry import Bounds, boxes, sliced_layout, whole_layout, within
 from shoal.structure import Record
@@ -27,13 +28,14 @@ class Slot:
     changes: int = 0  # how often its values have changed
 
     def __post_init__(self) -> None:
-        self.bounds = within(self.unit.bounds, self.offset, self.record.numel)
+        self.part = self.record.part  # all that follows is about this
+        self.bounds = within(self.unit.bounds, self.offset, self.part.numel)
         self.own = _part(self.bounds, self.unit.rank)
         self.own_numel = self.own.stop - self.own.start
 
     def of_whole(self, buffer: Tensor) -> Tensor:
         """All of this parameter's elements, in a buffer that spans the unit."""
-        return buffer[self.offset : self.offset + self.record.numel]
+        return buffer[self.offset : self.offset + self.part.numel]
 
     def of_shard(self, buffer: Tensor) -> Tensor:
         """This rank's elements of the parameter, in a buffer that spans this rank's shard."""
@@ -42,19 +44,50 @@ class Slot:
 
     def boxes(self, mine: Tensor) -> list[tuple[list[int], Tensor]]:
         """This rank's flat elements as boxes of the parameter: each one's corner, and a view."""
-        shape, stride = self.record.shape, self.record.stride
+        shape, stride = self.part.shape, self.part.stride
         order = sorted(range(len(shape)), key=lambda axis: -stride[axis])
         back = [order.index(axis) for axis in range(len(shape))]
         found, used = [], 0
         for corner, sides in boxes([shape[axis] for axis in order], self.own.start, self.own.stop):
             view = mine[used : (used := used + math.prod(sides))].view(sides).permute(back)
             found.append(([corner[place] for place in back], view))
-        return found
+        return [box for each in found for box in self._in_whole(*each)]
 
-    def point_at(self, data: Tensor) -> None:
-        """The parameter stays the same object, with the same version counter."""
-        with DisableTorchFunctionSubclass():
-            Tensor.data.__set__(self.record.parameter, data)  # type: ignore[attr-defined]
+    def part_of(self, whole: Tensor) -> Tensor:
+        """From the whole parameter's flat values, those of this rank's part."""
+        if (split := self.record.split) is None:
+            return whole
+        flat = whole.new_empty(self.part.numel)
+        self.part.shaped(flat).copy_(parts.take(self.record.shaped(whole), split))
+        return flat
+
+    def joined(self, part: Tensor, mesh: Mesh) -> Tensor:
+        """The reverse of `part_of`. The ranks of a tensor group call it together."""
+        if (split := self.record.split) is None:
+            return part
+        flat = part.new_empty(self.record.numel)
+        self.record.shaped(flat).copy_(parts.join(self.part.shaped(part), split, mesh.tensor))
+        return flat
+
+    @property
+    def parameters(self) -> list[torch.nn.Parameter]:
+        """The model's own, and the one that holds this rank's part if that is another."""
+        return [self.record.parameter, self.part.parameter][: 1 + bool(self.record.split)]
+
+    def _in_whole(self, corner: list[int], view: Tensor) -> Iterator[tuple[list[int], Tensor]]:
+        if (split := self.record.split) is None:
+            yield corner, view
+            return
+        for offset, start, length in split.placed(corner[split.axis], view.shape[split.axis]):
+            moved = list(corner)
+            moved[split.axis] = start
+            yield moved, view.narrow(split.axis, offset, length)
+
+
+def point_at(parameter: Tensor, data: Tensor) -> None:
+    """The parameter stays the same object, with the same version counter."""
+    with DisableTorchFunctionSubclass():
+        Tensor.data.__set__(parameter, data)  # type: ignore[attr-defined]
 
 
 @dataclass(eq=False)
@@ -86,8 +119,16 @@ class Unit:
         return self.own.stop - self.own.start
 
     @property
+    def is_split(self) -> bool:
+        return self.slots[0].record.split is not None
+
+    @property
     def is_here(self) -> bool:
         return self.rank is not None
+
+    def is_first_copy(self, mesh: Mesh) -> bool:
+        """Among the stages that share it and the ranks of a tensor group; replicas aside."""
+        return self.holders[0] == mesh.pipeline.rank and (self.is_split or mesh.tensor.rank == 0)
 
     @property
     def wide_dtype(self) -> torch.dtype:
@@ -101,21 +142,26 @@ def _part(bounds: Bounds, rank: int | None) -> slice:
     return slice(0, 0) if rank is None else slice(*bounds[rank : rank + 2])
 
 
-def assemble(unit: Unit, whole: Tensor, bounds: Bounds, mesh: Mesh) -> None:
-    """Complete `whole` on every rank, from the part that each has filled. All must have agreed."""
+def assemble(unit: Unit, whole: Tensor, bounds: Bounds, mesh: Mesh, far: bool = True) -> None:
+    """Complete `whole` from what each rank has filled; if `far`, on the other stages too."""
     if unit.is_here:
         mesh.shards.gather(whole, bounds)
-    if len(unit.holders) < mesh.pipeline.size:
+    if far and len(unit.holders) < mesh.pipeline.size:
         mesh.pipeline.broadcast(whole, unit.holders[0])
 
 
 def note_changed(slots: list[Slot]) -> None:
     """Autograd then refuses a graph from before the change, as it does in plain torch."""
     with DisableTorchFunctionSubclass():
-        torch.autograd.graph.increment_version([slot.record.parameter for slot in slots])
+        torch.autograd.graph.increment_version([each for slot in slots for each in slot.parameters])
         for slot in slots:
             slot.version = slot.record.parameter._version
             slot.changes += 1
+
+
+def _room_for(record: Record) -> int:
+    """That of the largest part, so that all the ranks of a tensor group have one layout."""
+    return math.prod(record.split.shape_of(record.shape, 0)) if record.split else record.numel
 
 
 class _Kind(NamedTuple):
@@ -123,6 +169,7 @@ class _Kind(NamedTuple):
     dtype: torch.dtype
     master_dtype: torch.dtype
     holders: tuple[int, ...]
+    split: bool
     uncut: bool
     trained: bool
 
@@ -137,14 +184,14 @@ def make_units(
         if record in trained:
             master_dtype = torch.promote_types(master_dtype, torch.float32)
         place = record.block, record.compute_dtype, master_dtype, record.holders
-        kinds[_Kind(*place, record in whole, record in trained)].append(record)
+        kinds[_Kind(*place, bool(record.split), record in whole, record in trained)].append(record)
 
     units: list[Unit] = []
     size, count = mesh.shards.size, 0
-    loads: dict[tuple[int, ...], list[int]] = defaultdict(lambda: [0] * size)
-    for (block, dtype, master_dtype, holders, uncut, _), members in kinds.items():
-        sizes = [record.numel for record in members]
-        layout = whole_layout(sizes, loads[holders]) if uncut else sliced_layout(sizes, size)
+    loads: dict[object, list[int]] = defaultdict(lambda: [0] * size)
+    for (block, dtype, master_dtype, holders, split, uncut, _), members in kinds.items():
+        sizes = [*map(_room_for, members)]
+        layout = whole_layout(sizes, loads[holders, split]) if uncut else sliced_layout(sizes, size)
         rank = mesh.shards.rank if mesh.pipeline.rank in holders else None
         unit = Unit(len(units), block, dtype, master_dtype, uncut, layout.bounds, holders, rank)
         for record, offset in zip(members, layout.offsets, strict=True):

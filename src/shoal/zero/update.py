@@ -59,7 +59,7 @@ class Updater:
 
     def resume(self, progress: dict[str, Any]) -> None:
         self.steps, self.skipped_in_a_row = progress["steps"], progress["skipped_in_a_row"]
-        self._accumulation.weight_unit = progress["weight_unit"]
+        self._accumulation.weight_unit = self._accumulation.lasting_unit = progress["weight_unit"]
         scale, saved = self._accumulation.scale, progress["loss_scale"]
         if scale and saved and self._config.loss_scale is None:
             scale.value, scale.good_steps = saved["value"], saved["good_steps"]
@@ -98,6 +98,7 @@ class Updater:
     def _update(self, used: list[Slot], divisor: float) -> None:
         self._weights.release_all()
         self._optimizers.step(used, divisor, seed=self.steps)
+        self._accumulation.gradients.copies.align_masters(self._optimizers.unknown_units(used))
         self._weights.publish(dict.fromkeys(slot.unit for slot in used))
         self._optimizers.note_published()
         note_changed(used)
@@ -110,8 +111,7 @@ class Updater:
         """The squared norm of the reduced sums, and the weighted sum of the losses."""
         sums = self._mesh.world.empty(2, torch.float64).zero_()
         sums[1] = self._accumulation.loss_sum
-        here = self._mesh.pipeline.rank  # a weight that stages share counts on the first of them
-        pieces = [_own_gradient(slot) for slot in used if slot.unit.holders[0] == here]
+        pieces = [_own_gradient(slot) for slot in used if slot.unit.is_first_copy(self._mesh)]
         if sums.is_cpu:
             pieces = [part for piece in pieces for part in piece.split(_NORM_PIECE)]
         replicas = self._mesh.replicas  # they hold the same sums, so each measures a share

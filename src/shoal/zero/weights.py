@@ -15,9 +15,10 @@ from shoal.comm.lane import Wait
 from shoal.comm.mesh import Mesh
 from shoal.comm.roll import Entry
 from shoal.structure import ROOT
-from shoal.zero.unit import Slot, Unit, assemble
+from shoal.zero.unit import Slot, Unit, assemble, point_at
 
 _FETCH = "a read of another stage's weight"
+_FETCH_SPLIT = "a read of another stage's split weight"
 _BLOCKS_KEPT = 2  # besides the root and a prefetched block
 
 
@@ -41,6 +42,7 @@ class Weights:
         self._blocks: dict[int, list[Unit]] = {}
         self._recent: list[int] = []  # the blocks that are present, the last used at the end
         self._arrivals: dict[Unit, Wait] = {}
+        self._joined: list[Tensor] = []
         self._previous = ROOT
         self._successors: dict[tuple[bool, int], int] = {}
         for unit in units:
@@ -55,10 +57,13 @@ class Weights:
                 unit.master = self._new(unit.shard_numel, unit.master_dtype)
         mesh.roll.servers["gather"] = self._serve_gather
         mesh.roll.servers[_FETCH] = self._serve_fetch
+        mesh.roll.servers |= dict.fromkeys(("join", _FETCH_SPLIT), self._serve_join)
 
     def attach(self, slot: Slot) -> None:
         """Point a parameter at its weights, or at NaN while they are absent."""
-        record, weights = slot.record, slot.unit.weights
+        record, weights = slot.part, slot.unit.weights
+        if slot.record.split:
+            point_at(slot.record.parameter, self._absent[slot.unit.dtype].expand(slot.record.shape))
         if weights is None:
             data = self._absent[slot.unit.dtype].expand(record.shape)
         else:
@@ -67,7 +72,7 @@ class Weights:
             start = slot.offset * data.itemsize
             storage = weights.untyped_storage()[start : start + record.numel * data.itemsize]
             data.set_(storage, 0, record.shape, record.stride)
-        slot.point_at(data)
+        point_at(record.parameter, data)
 
     def require(self, units: Collection[Unit]) -> None:
         """Make these weights present. Any rank may, at any time: the others serve it."""
@@ -103,12 +108,20 @@ class Weights:
             self._release(block)
         self._recent, self._previous, self._pinned = [], ROOT, False
 
-    def read(self, slot: Slot) -> Tensor:
+    def read(self, slot: Slot, far: bool = True) -> Tensor:
         """A parameter's true values, flat and whole. All ranks must have agreed to this."""
-        values = self._new(slot.record.numel, slot.unit.master.dtype)
+        values = self._new(slot.part.numel, slot.unit.master.dtype)
         values[slot.own] = slot.of_shard(slot.unit.master)
-        assemble(slot.unit, values, slot.bounds, self._mesh)
-        return values.to(slot.unit.wide_dtype)
+        assemble(slot.unit, values, slot.bounds, self._mesh, far)
+        return slot.joined(values, self._mesh).to(slot.unit.wide_dtype)
+
+    def joined(self, slot: Slot) -> Tensor:
+        """A copy of a split parameter's weights. Any rank may ask, at any time."""
+        here = slot.unit.is_here
+        self._mesh.roll.ask(
+            "join" if here else _FETCH_SPLIT, slot.index, slot.unit.index, local=here
+        )
+        return slot.record.shaped(self._joined.pop().to(slot.unit.dtype))
 
     def write(self, slot: Slot, values: Tensor, source: int = 0) -> None:
         """Make rank `source`'s flat values the true ones. All ranks must have agreed to this."""
@@ -118,7 +131,7 @@ class Weights:
     def store(self, slot: Slot, values: Tensor) -> None:
         """Like `write`, for values that every rank has. Call `changed` afterwards."""
         self.release_all()
-        unit = slot.unit
+        unit, values = slot.unit, slot.part_of(values)
         slot.changes += 1
         # Through `.data`, since a master's version counter tells of edits by its optimizer.
         slot.of_shard(unit.master.data).copy_(values[slot.own])
@@ -195,6 +208,11 @@ class Weights:
         assemble(unit, weights, unit.bounds, self._mesh)
         if wanted:
             self._take(unit, weights)
+
+    def _serve_join(self, request: Entry, wanted: bool) -> None:
+        slot, far = self.slots[request.subject], request.verb == _FETCH_SPLIT
+        if far or slot.unit.is_here:
+            self._joined += [self.read(slot, far)] * wanted
 
     def _take(self, unit: Unit, weights: Tensor) -> None:
         unit.weights = weights

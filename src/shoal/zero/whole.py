@@ -14,7 +14,7 @@ from shoal.errors import ShoalError
 from shoal.structure import persistent_buffers
 from shoal.zero.fill import replace_data, share_buffers, swapping
 from shoal.zero.parameter import Custody, hold, let_go
-from shoal.zero.unit import Slot
+from shoal.zero.unit import Slot, point_at
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def _ordinary(custody: Custody, device: torch.device) -> Iterator[list[Tensor]]:
     values = [weights.read(slot).to(device) for slot in weights.slots]
     for slot, flat in zip(weights.slots, values, strict=True):
         let_go(slot)
-        slot.point_at(slot.record.shaped(flat))
+        point_at(slot.record.parameter, slot.record.shaped(flat))
     weights.lent = True
     try:
         yield values

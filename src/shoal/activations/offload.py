@@ -1,0 +1,87 @@
+"""Moves what blocks save to the host, and fetches it back one block ahead of its use."""
+
+import weakref
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from shoal.comm.lane import Lane, Wait
+
+_SMALLEST = 1 << 16  # bytes; for less, a copy is all latency
+
+
+@dataclass(eq=False)
+class Moved:
+    on_host: Tensor
+    on_device: Tensor | None  # until it has left, and again once it is asked back
+    wait: Wait
+    uses: int = 0
+
+
+@dataclass(eq=False)
+class Shelf:
+    """What one call of a block has saved."""
+
+    before: "weakref.ref[Shelf] | None"
+    tensors: dict[object, Moved] = field(default_factory=dict)
+    is_wanted: bool = False
+
+
+class Offload:
+    def __init__(self, lane: Lane, device: torch.device) -> None:
+        self._lane, self._device = lane, device
+        self._latest: weakref.ref[Shelf] | None = None
+
+    def new_shelf(self) -> Shelf:
+        """The last block's copies may go on during this one. Those of the one before must end."""
+        latest = self._latest and self._latest()
+        earlier = latest and latest.before and latest.before()
+        for moved in earlier.tensors.values() if earlier and not earlier.is_wanted else ():
+            moved.wait()
+            moved.on_device = None
+        self._latest = weakref.ref(shelf := Shelf(self._latest))
+        return shelf
+
+    def takes(self, tensor: Tensor) -> bool:
+        is_weight = type(tensor) is not Tensor or isinstance(tensor._base, nn.Parameter)
+        dense = tensor.layout == torch.strided and not tensor.is_nested and 0 not in tensor.stride()
+        return (
+            not is_weight and dense and tensor.device == self._device and tensor.nbytes >= _SMALLEST
+        )
+
+    def put(self, shelf: Shelf, tensor: Tensor) -> Moved:
+        key = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor._version
+        if key not in shelf.tensors:  # several operations may save one tensor
+            source = tensor.detach()
+            on_host = torch.empty_like(source, device="cpu", pin_memory=not source.is_cpu)
+            shelf.tensors[key] = Moved(on_host, source, self._copy(on_host, source))
+        shelf.tensors[key].uses += 1
+        return shelf.tensors[key]
+
+    def get(self, shelf: Shelf, moved: Moved) -> Tensor:
+        for each in (shelf, shelf.before and shelf.before()):
+            if each and not each.is_wanted:
+                each.is_wanted = True
+                for item in reversed(each.tensors.values()):
+                    self._fetch(item)
+        tensor = self._fetch(moved)
+        moved.wait()
+        moved.uses -= 1
+        moved.on_device = tensor if moved.uses > 0 else None
+        return tensor
+
+    def _fetch(self, moved: Moved) -> Tensor:
+        if moved.on_device is None:
+            moved.on_device = torch.empty_like(moved.on_host, device=self._device)
+            moved.wait = self._copy(moved.on_device, moved.on_host)
+        return moved.on_device
+
+    def _copy(self, to: Tensor, source: Tensor) -> Wait:
+        def copy() -> None:
+            to.copy_(source, non_blocking=True)
+            for tensor in (to, source):
+                if not tensor.is_cpu:  # a graph may be dropped while its copies are under way
+                    tensor.record_stream(torch.accelerator.current_stream())
+
+        return self._lane.run(copy)

@@ -1,0 +1,1 @@
+"""Tensor parallelism: layers that compute with this rank's part of their weights."""
