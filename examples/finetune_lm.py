@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import shoal
 
-LAYOUT = ("pipeline",)  # a checkpoint resumes under any
+LAYOUT = ("pipeline", "tensor", "recompute")  # a checkpoint resumes under any
 
 
 def parse() -> argparse.Namespace:
@@ -32,6 +32,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--held-out", type=int, default=32, help="sequences, from the text's end")
     parser.add_argument("--zero", type=int, default=3)
     parser.add_argument("--pipeline", type=int, default=1, metavar="RANKS")
+    parser.add_argument("--tensor", type=int, default=1, metavar="RANKS")
+    parser.add_argument("--recompute", action="store_true", help="keep only each block's input")
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--micro-batches", type=int, help="default: 1, or 2 x --pipeline")
     parser.add_argument("--seed", type=int, default=0)
@@ -90,7 +92,7 @@ def main() -> None:
     args = parse()
     config = shoal.Config(
         zero=args.zero,
-        pipeline=args.pipeline,
+        **{name: getattr(args, name) for name in LAYOUT},
         precision=args.precision,
         micro_batches=args.micro_batches,
         clip_norm=1.0,

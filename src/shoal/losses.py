@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from shoal.data.batches import IGNORED_LABEL
 from shoal.errors import ShoalError
 from shoal.kernels.cross_entropy import summed_cross_entropy
+from shoal.kernels.head import Unmade, deferring
+from shoal.structure import is_transformers
 
 __all__ = ["causal_lm", "classification", "cross_entropy"]
 
@@ -28,7 +30,10 @@ def cross_entropy(
             f"Logits of shape {tuple(logits.shape)} do not fit labels of shape "
             f"{tuple(labels.shape)}: the classes must be in the last dimension."
         )
-    total = summed_cross_entropy(logits.reshape(-1, logits.shape[-1]), labels, label_smoothing)
+    if isinstance(logits, Unmade) and logits.made is None:
+        total = logits.summed_cross_entropy(labels, label_smoothing)
+    else:
+        total = summed_cross_entropy(logits.reshape(-1, logits.shape[-1]), labels, label_smoothing)
     return total / count.clamp(min=1), count
 
 
@@ -37,12 +42,12 @@ def classification(
 ) -> tuple[Tensor, Tensor]:
     """`batch` is (inputs, labels), or a mapping of the model's arguments and "labels"."""
     if isinstance(batch, Mapping) and "labels" in batch:
-        labels, output = batch["labels"], model(**_without_labels(batch))
+        labels, logits = batch["labels"], _logits(model, **_without_labels(batch))
     elif isinstance(batch, list | tuple) and len(batch) >= 2:
-        labels, output = batch[-1], model(*batch[:-1])
+        labels, logits = batch[-1], _logits(model, *batch[:-1])
     else:
         raise ShoalError('classification needs (inputs, labels), or a mapping with "labels".')
-    return cross_entropy(_logits(output), labels, label_smoothing)
+    return cross_entropy(logits, labels, label_smoothing)
 
 
 def causal_lm(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
@@ -53,7 +58,7 @@ def causal_lm(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
     """
     if isinstance(batch, Tensor):
         # The last token predicts nothing, so the model need not see it.
-        return cross_entropy(_logits(model(batch[..., :-1])), batch[..., 1:])
+        return cross_entropy(_logits(model, batch[..., :-1]), batch[..., 1:])
     if not isinstance(batch, Mapping) or not {"input_ids", "labels"} & batch.keys():
         raise ShoalError('causal_lm needs a tensor of token ids, or a mapping with "input_ids".')
     targets = batch["labels" if "labels" in batch else "input_ids"][..., 1:]
@@ -61,14 +66,28 @@ def causal_lm(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         targets = targets.masked_fill(mask[..., 1:] * mask[..., :-1] == 0, IGNORED_LABEL)
     # Padding the labels spares a copy of the logits.
     targets = F.pad(targets, (0, 1), value=IGNORED_LABEL)
-    return cross_entropy(_logits(model(**_without_labels(batch))), targets)
+    return cross_entropy(_logits(model, **_without_labels(batch)), targets)
 
 
 def _without_labels(batch: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in batch.items() if name != "labels"}
 
 
-def _logits(output: Any) -> Tensor:
+def _head_weight(model: Any) -> Tensor | None:
+    """That of the linear layer which is defined last."""
+    for child in reversed(list(model.children())) if isinstance(model, nn.Module) else ():
+        if (
+            weight := child.weight if type(child) is nn.Linear else _head_weight(child)
+        ) is not None:
+            return weight
+    return None
+
+
+def _logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
+    if is_transformers(model) and getattr(model.config, "use_cache", False):
+        kwargs.setdefault("use_cache", False)  # nobody would read it
+    with deferring(_head_weight(model)):
+        output = model(*args, **kwargs)
     if isinstance(output, Mapping):
         return output["logits"]
     if hasattr(output, "logits"):

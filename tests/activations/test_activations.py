@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import shoal
 from shoal.comm import parts
+from shoal.demo.model import GPT
 from shoal.losses import causal_lm
 from tests.comm.test_lane import LateLane
 from tests.reference import Twins, config_of, gpt, sgd, tokens
@@ -56,6 +57,22 @@ def test_gradients_are_identical_with_lora_frozen_embeddings_and_dropout(
             for mode in MODES if not own_checkpointing else [True]:
                 config = config_of(recompute=mode, partition_activations=mode != 2, **base)
                 assert_identical(gradients(make, config), expected)
+
+    pools(2).run(body)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_gradients_are_identical_with_shoals_own_kernels(pools, mode, precision):
+    onednn = torch.backends.mkldnn.is_available()
+
+    def run(**options):
+        config = config_of(precision=precision, **options)
+        return gradients(lambda: GPT(29, 8, width=256, depth=2, heads=2), config, tokens)
+
+    def body():
+        with mock.patch("shoal.kernels.mkl_is_slow", return_value=onednn):
+            assert_identical(run(recompute=mode), run())
 
     pools(2).run(body)
 
@@ -143,7 +160,7 @@ class Watch(TorchDispatchMode):
 
 def through_blocks(**options):
     """Hidden states' worth of bytes kept after forward, the operations, and the gathers."""
-    model, hidden = gpt(), torch.randn(64, 8, 12)
+    model, hidden = gpt(), torch.randn(64, 8, 12, generator=torch.Generator().manual_seed(0))
     engine = shoal.Engine(model, sgd(model), config_of(**options))
     blocks = nn.Sequential(*model.blocks)
     engine.backward(blocks(hidden).sum())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from shoal.config import Config
 from shoal.kernels.attention import FastAttention
+from shoal.kernels.cross_entropy import summed_cross_entropy
 from shoal.kernels.embedding import embedding
+from shoal.kernels.head import Head
 from shoal.kernels.linear import Linear
 from shoal.kernels.processor import mkl_is_slow
 
@@ -18,14 +21,21 @@ from shoal.kernels.processor import mkl_is_slow
 Kernel = Callable[..., Tensor | None]
 
 
-def kernels_for(
-    device: torch.device, config: Config, deferring: bool
-) -> dict[Callable[..., Any], Kernel]:
-    """For the operations that read weights. Only these can defer a weight's gradient."""
+@dataclass(frozen=True)
+class Kernels:
+    """For the operations that read weights."""
+
+    table: dict[Callable[..., Any], Kernel]
+    head: Head
+
+
+def kernels_for(device: torch.device, config: Config, deferring: bool) -> Kernels:
+    """`deferring`: the schedule puts off weights' gradients, as only these kernels can."""
     tuned = device.type == "cpu" and config.kernels == "auto"
     linear = Linear(onednn=tuned and mkl_is_slow())
-    kernels: dict[Callable[..., Any], Kernel] = {F.linear: linear.linear, torch.addmm: linear.addmm}
-    return kernels | {F.embedding: embedding} if tuned else kernels if deferring else {}
+    table: dict[Callable[..., Any], Kernel] = {F.linear: linear.linear, torch.addmm: linear.addmm}
+    table = table | {F.embedding: embedding} if tuned else table if deferring else {}
+    return Kernels(table, Head(linear, summed_cross_entropy))
 
 
 def activation_kernels(device: torch.device, config: Config) -> AbstractContextManager[object]:

@@ -53,7 +53,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        operands, kept = ctx.saved_tensors[:3], list(ctx.saved_tensors[3:])
+        saved = ctx.saved_tensors  # under a checkpoint, they can be read only once
+        operands, kept = saved[:3], list(saved[3:])
         results = [torch.empty_like(each) for each in operands]
         scale = ctx.options[1]
         with torch.autocast("cpu", enabled=False):

@@ -20,12 +20,16 @@ def _wide(logits: Tensor) -> torch.dtype:
     return torch.promote_types(logits.dtype, torch.float32)
 
 
+def _log_norm(rows: Tensor) -> Tensor:
+    return rows.amax(1) - rows.log_softmax(1).amax(1)  # faster than logsumexp, which is not fused
+
+
 class _RowStatistics(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, columns: Tensor, with_sums: bool) -> tuple[Tensor, ...]:
         ctx.save_for_backward(logits, columns)
         ctx.with_sums, wide = with_sums, _wide(logits)
-        norms = torch.cat([piece.to(wide).logsumexp(1) for (piece,) in _pieces(logits)])
+        norms = torch.cat([_log_norm(piece.to(wide)) for (piece,) in _pieces(logits)])
         picked = logits.gather(1, columns[:, None])[:, 0].to(wide)
         if not with_sums:
             return norms, picked, torch.zeros_like(norms)

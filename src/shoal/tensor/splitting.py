@@ -174,10 +174,9 @@ class Splitting:
 
     def _check_heads(self, name: str, parent: nn.Module) -> None:
         if "attention" in type(parent).__name__.lower():
+            numbers = getattr(getattr(parent, "config", None), "__dict__", {}) | vars(parent)
             for key in HEAD_COUNTS:
-                count: object = getattr(getattr(parent, "config", None), key, None)
-                count = vars(parent).get(key, count)
-                if type(count) is int:
+                if type(count := numbers.get(key)) is int:
                     self._check_divides(f"{name.rpartition('.')[0]}.{key}", count)
 
     def _check_divides(self, name: str, count: int) -> None:
@@ -192,7 +191,9 @@ def _adapters(name: str, module: Any) -> Iterator[tuple[nn.Linear, nn.Linear]]:
     pairs = [(module.lora_A[key], module.lora_B[key]) for key in getattr(module, "lora_A", ())]
     weights = {id(each.weight) for pair in pairs for each in pair}
     expected = weights | {id(each) for each in module.base_layer.parameters()}
-    if {id(each) for each in module.parameters()} != expected or getattr(module, "lora_variant", 0):
+    if {id(each) for each in module.parameters()} != expected or getattr(
+        module, "lora_variant", False
+    ):
         raise ConfigError(f"`{name}` has an adapter other than plain LoRA, which cannot be split.")
     return iter(pairs)
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -20,7 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from shoal.comm import parts
 from shoal.comm.roll import Roll
 from shoal.errors import ShoalError
-from shoal.kernels import Kernel
+from shoal.kernels import Kernels
 from shoal.kernels.destination import Destination
 from shoal.operations import Effect, Operation, StandIn, effect_of, written_by
 from shoal.structure import Record
@@ -37,7 +38,7 @@ class Custody:
     roll: Roll
     weights: Weights
     accumulation: Accumulation
-    kernels: dict[Operation, Kernel]
+    kernels: Kernels
 
 
 class _Held(Tensor):
@@ -186,6 +187,10 @@ def _read(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
     operands = list(_held_in((args, tuple(kwargs.values()))))
     if not operands:
         return func(*args, **kwargs)
+    kernels = operands[0]._custody.kernels
+    plain_head = func is F.linear and not any(each._slot.record.split for each in operands)
+    if plain_head and (unmade := kernels.head.defer(*args, **kwargs)) is not None:
+        return unmade
     if any(each._is_joined for each in operands):
         args, kwargs = tree_map_only(HeldParameter, _join, (args, kwargs))
         operands = list(_held_in((args, tuple(kwargs.values()))))
@@ -197,7 +202,7 @@ def _read(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
         if _comes_and_goes(each) and torch.is_grad_enabled() and not transformed
     ]
     with saving_places(transient) if transient else nullcontext():
-        kernel = None if transformed else operands[0]._custody.kernels.get(func)
+        kernel = None if transformed else kernels.table.get(func)
         if kernel and (result := kernel(_destination, *args, **kwargs)) is not None:
             return result
         result = _run_in_one_dtype(func, args, kwargs, operands)
