@@ -210,9 +210,9 @@ class Gradients:
         self._used[slot.index] = True
         return Place(slot.part.shaped(slot.of_whole(buffer.flat)), first, self._turn.multiple)
 
-    def _pool(self, unit: Unit, default: Transport | None = None) -> Transport:
+    def _pool(self, unit: Unit) -> Transport:
         """Whose buffers suit all the exchanges that this unit's gradient goes through."""
-        return self._mesh.world if self.copies.exist_of(unit) else default or self._mesh.shards
+        return self._mesh.world if self.copies.exist_of(unit) else self._mesh.shards
 
     def _make_room(self, unit: Unit) -> None:
         others = [each for each in self._touched if each.block not in (ROOT, unit.block)]
@@ -273,8 +273,10 @@ class Gradients:
 
     def _reduce(self, unit: Unit, local: Tensor) -> None:
         shards, replicas = self._mesh.shards, self._mesh.replicas
-        pool = self._pool(unit, replicas if replicas.size > 1 else shards)
-        new_shard = partial(pool.empty, unit.shard_numel, unit.wide_dtype)
+        # One that no other rank will read can take the memory that activations have left.
+        is_read = replicas.size > 1 or self.copies.exist_of(unit)
+        new = self._mesh.world.empty if is_read else partial(Transport.empty, shards)
+        new_shard = partial(new, unit.shard_numel, unit.wide_dtype)
         add = unit.gradient is not None
         total = unit.gradient = new_shard() if unit.gradient is None else unit.gradient
         addend = new_shard() if add and replicas.size > 1 else total
