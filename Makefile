@@ -1,8 +1,8 @@
-# Each target makes its own environment in .venv.
+# Each target makes its own environment in .venv, but for the GPU ones, which install nothing.
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark test-gpu benchmark-gpu
 
 demo: .venv/has-base
 	$(BIN)/shoal demo $(ARGS)
@@ -18,6 +18,12 @@ lint: .venv/has-dev
 
 benchmark: .venv/has-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
+
+test-gpu:
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest -m gpu tests/test_gpu.py $(ARGS)
+
+benchmark-gpu:
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m benchmarks --suite compile offload offload-7b --steps 5 $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -5,6 +5,8 @@ import statistics
 from collections import defaultdict
 from fnmatch import fnmatch
 from importlib.metadata import version
+from importlib.util import find_spec
+from itertools import product
 
 import shoal
 from benchmarks.contenders import Contender
@@ -15,7 +17,9 @@ from benchmarks.workloads import WORKLOADS
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--suite", choices=SUITES, default="zero", help="sets the next defaults")
+    parser.add_argument(
+        "--suite", nargs="+", choices=SUITES, default=["zero"], help="sets the next defaults"
+    )
     parser.add_argument("--models", nargs="+", choices=WORKLOADS)
     parser.add_argument("--precisions", nargs="+", choices=["bf16", "fp32"])
     parser.add_argument("--ranks", type=int)
@@ -56,19 +60,30 @@ def table(runs: dict[str, list[Measurement]], contenders: dict[str, Contender]) 
     return "\n".join(lines)
 
 
+def run(key: str, options: argparse.Namespace) -> None:
+    suite = SUITES[key]
+    names = [name for name in suite.contenders if any(fnmatch(name, e) for e in options.only)]
+    if not find_spec("deepspeed") and any("deepspeed" in name for name in names):
+        print("DeepSpeed is not installed, so its rows are missing.")
+        names = [name for name in names if "deepspeed" not in name]
+    ranks = options.ranks or suite.ranks
+    for model, precision in product(
+        options.models or suite.models, options.precisions or suite.precisions
+    ):
+        runs: dict[str, list[Measurement]] = defaultdict(list)
+        for name in names * options.rounds:
+            job = (key, name, model, precision, options.clip_norm, options.steps)
+            runs[name].append(shoal.launch(measure, ranks, *job)[0])
+        tokens = WORKLOADS[model].rows * WORKLOADS[model].length
+        print(f"\n### {key}: {model}, {precision}, {ranks} ranks, {tokens} tokens a data rank\n")
+        print(table(runs, suite.contenders), flush=True)
+
+
 def main() -> None:
     options = parse()
-    suite = SUITES[options.suite]
-    names = [name for name in suite.contenders if any(fnmatch(name, e) for e in options.only)]
-    ranks = options.ranks or suite.ranks
-    print(f"{ranks} ranks, torch {version('torch')}, clip_norm {options.clip_norm}")
-    for model in options.models or suite.models:
-        for precision in options.precisions or suite.precisions:
-            runs: dict[str, list[Measurement]] = defaultdict(list)
-            for name in names * options.rounds:
-                job = (options.suite, name, model, precision, options.clip_norm, options.steps)
-                runs[name].append(shoal.launch(measure, ranks, *job)[0])
-            print(f"\n### {model}, {precision}\n\n{table(runs, suite.contenders)}", flush=True)
+    print(f"torch {version('torch')}, clip_norm {options.clip_norm}")
+    for key in options.suite:
+        run(key, options)
 
 
 if __name__ == "__main__":

@@ -47,12 +47,17 @@ def adamw(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
 
-def _plain_loop(model: nn.Module, setting: Setting, autocast: bool) -> Step:
+def plain_loop(
+    model: nn.Module,
+    setting: Setting,
+    autocast: bool,
+    loss_fn: Callable[..., Tensor] = next_token_loss,
+) -> Step:
     optimizer = adamw(model)
 
     def step(batch: Tensor) -> Tensor:
         with torch.autocast(setting.device.type, torch.bfloat16, enabled=autocast):
-            loss = next_token_loss(model, batch)
+            loss = loss_fn(model, batch)
         loss.backward()
         if setting.clip_norm:
             nn.utils.clip_grad_norm_(model.parameters(), setting.clip_norm)
@@ -79,24 +84,24 @@ def _ddp(model: nn.Module, setting: Setting) -> Step:
     wrapped = nn.parallel.DistributedDataParallel(
         model.to(setting.device), gradient_as_bucket_view=True
     )
-    return _plain_loop(wrapped, setting, autocast=setting.precision == "bf16")
+    return plain_loop(wrapped, setting, autocast=setting.precision == "bf16")
 
 
-def fully_sharded(model: nn.Module, setting: Setting, reshard: bool) -> nn.Module:
+def fully_sharded(model: nn.Module, setting: Setting, reshard: bool, **more: Any) -> nn.Module:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(setting.device.type, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(torch.bfloat16 if setting.precision == "bf16" else None)
     for block in model.get_submodule(setting.workload.blocks).children():
-        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard, **more)
     # Backward needs the root's weights at once, so resharding them would only cost time.
-    fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+    fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False, **more)
     return model
 
 
 def fsdp2_step(model: nn.Module, setting: Setting, reshard: bool) -> Step:
-    return _plain_loop(fully_sharded(model, setting, reshard), setting, autocast=False)
+    return plain_loop(fully_sharded(model, setting, reshard), setting, autocast=False)
 
 
 def deepspeed_config(setting: Setting, stage: int) -> dict[str, Any]:
@@ -121,8 +126,10 @@ def deepspeed_engine(model: nn.Module, setting: Setting, stage: int, **more: Any
 
 
 def deepspeed_step(model: nn.Module, setting: Setting, stage: int, **more: Any) -> Step:
-    engine = deepspeed_engine(model, setting, stage, **more)
+    return deepspeed_loop(deepspeed_engine(model, setting, stage, **more))
 
+
+def deepspeed_loop(engine: Any) -> Step:
     def step(batch: Tensor) -> Tensor:
         loss = next_token_loss(engine, batch)
         engine.backward(loss)
@@ -136,7 +143,9 @@ def shoal_step(model: nn.Module, setting: Setting, **options: Any) -> Step:
     import shoal
 
     options |= {"precision": setting.precision, "clip_norm": setting.clip_norm}
-    engine = shoal.Engine(model, adamw(model), shoal.Config(**options))
+    engine = shoal.Engine(
+        model, torch.optim.AdamW(model.parameters(), lr=1e-4), shoal.Config(**options)
+    )
     return lambda batch: engine.train_step(batch, next_token_loss).loss
 
 

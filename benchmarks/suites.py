@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks import contenders, pipelines, tensor
+from benchmarks import contenders, gpu, pipelines, tensor
 
 
 @dataclass(frozen=True)
@@ -25,4 +25,7 @@ SUITES = {
     "pipeline-zero": Suite(pipelines.SHARDED, ("gpt-8x64",), ranks=4, data_rank=_within_stage),
     "tensor": Suite(tensor.SPLIT, ("llama",), data_rank=lambda rank, ranks: 0),
     "recompute": Suite(tensor.RECOMPUTING, ("llama-4x512",), ("bf16", "fp32")),
+    "compile": Suite(gpu.COMPILED, ("gpt2-32x1024",), ("bf16",), ranks=1),
+    "offload": Suite(gpu.OFFLOADING, ("llama-1.5b",), ("bf16",), ranks=1),
+    "offload-7b": Suite(gpu.LARGEST, ("llama-7b",), ("bf16",), ranks=1),
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -31,24 +32,36 @@ def _gpt() -> nn.Module:
     return GPT(vocabulary=16384, context=128, width=512, depth=8, heads=8)
 
 
-def _gpt2() -> nn.Module:
+def _gpt2(**options: float) -> nn.Module:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    return GPT2LMHeadModel(GPT2Config(use_cache=False))
+    return GPT2LMHeadModel(GPT2Config(use_cache=False, **options))
 
 
-def _llama() -> nn.Module:
+def _llama(vocabulary: int, width: int, inner: int, depth: int, device: str = "cpu") -> nn.Module:
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_attention_heads": 8}
-    config = LlamaConfig(vocab_size=8192, num_hidden_layers=8, use_cache=False, **sizes)
-    return LlamaForCausalLM(config)
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": depth}
+    heads = max(width // 128, 8)
+    config = LlamaConfig(vocab_size=vocabulary, num_attention_heads=heads, use_cache=False, **sizes)
+    with torch.device(device):
+        return LlamaForCausalLM(config)
 
+
+_NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}  # as in pretraining
+_SMALL = partial(_llama, 8192, 512, 1376, 8)
+_LARGE = partial(_llama, 32000, 2048, 5632, 27)
+_LARGEST = partial(_llama, 32000, 4096, 11008, 32, "meta")
 
 WORKLOADS = {
-    "llama": Workload(_llama, "model.layers", vocabulary=8192, rows=2, length=128),
-    "llama-4x512": Workload(_llama, "model.layers", vocabulary=8192, rows=4, length=512),
+    "llama": Workload(_SMALL, "model.layers", vocabulary=8192, rows=2, length=128),
+    "llama-4x512": Workload(_SMALL, "model.layers", vocabulary=8192, rows=4, length=512),
     "gpt": Workload(_gpt, "blocks", vocabulary=16384, rows=2, length=128),
     "gpt-8x64": Workload(_gpt, "blocks", vocabulary=16384, rows=8, length=64),
     "gpt2": Workload(_gpt2, "transformer.h", vocabulary=50257, rows=1, length=128),
+    "gpt2-32x1024": Workload(
+        partial(_gpt2, **_NO_DROPOUT), "transformer.h", 50257, rows=32, length=1024
+    ),
+    "llama-1.5b": Workload(_LARGE, "model.layers", vocabulary=32000, rows=4, length=1024),
+    "llama-7b": Workload(_LARGEST, "model.layers", vocabulary=32000, rows=4, length=1024),
 }

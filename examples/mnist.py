@@ -98,10 +98,14 @@ def main() -> None:
     parser.add_argument("--save-model", action="store_true", help="write mnist_cnn.pt")
     parser.add_argument("--data", type=Path, help="a folder of IDX files (default: download MNIST)")
     parser.add_argument("--checkpoints", help="saves and resumes here (default: by the arguments)")
+    modes = ["none", "optimizer", "all"]
+    parser.add_argument("--offload", nargs="?", choices=modes, const="optimizer", default="none")
+    parser.add_argument("--offload-dir", help="keeps the offloaded state here, not in host memory")
     args = parser.parse_args()
     if args.checkpoints is None:
         # The same command resumes, or goes on for more epochs. Another experiment starts afresh.
-        recipe = repr(vars(args) | {"epochs": 0, "save_model": False})
+        recipe = vars(args) | {"epochs": 0, "save_model": False}
+        recipe = repr({name: value for name, value in recipe.items() if "offload" not in name})
         args.checkpoints = f"checkpoints/mnist-{zlib.crc32(recipe.encode()):08x}"
     train, test = read_split(args.data, "train"), read_split(args.data, "t10k")
 
@@ -109,7 +113,8 @@ def main() -> None:
     model = Net().to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adadelta(model.parameters(), lr=args.lr)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, args.gamma)
-    engine = shoal.Engine(model, optimizer, shoal.Config(zero=3, units=20_000))
+    config = shoal.Config(zero=3, units=20_000, offload=args.offload, offload_dir=args.offload_dir)
+    engine = shoal.Engine(model, optimizer, config)
     torch.manual_seed(args.seed + 1 + engine.data_rank)  # each rank draws its own dropout
 
     def report(prefix: str) -> None:

@@ -1,3 +1,4 @@
+import collections
 import functools
 import os
 from dataclasses import dataclass
@@ -11,6 +12,26 @@ from tests.pool import Pool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run every combination of layouts")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a test marked `one_in(n)`, every n-th case."""
+    seen, dropped = collections.Counter(), []
+    for item in [] if config.getoption("exhaustive") else items:
+        if mark := item.get_closest_marker("one_in"):
+            dropped += [item] * bool(seen[item.function] % mark.args[0])
+            seen[item.function] += 1
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture
+def exhaustive(request):
+    return request.config.getoption("exhaustive")
 
 
 def pytest_runtest_setup(item):

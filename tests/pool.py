@@ -8,14 +8,14 @@ import time
 import traceback
 
 import cloudpickle
-
-DEADLINE = 60
+import torch
+import torch.distributed as dist
 
 
 def _serve(rank, size, store_path, pipe):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", LOCAL_RANK=str(rank))
-    import torch.distributed as dist
-
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank))
+    torch.set_num_threads(1)
+    torch.seed()
     dist.init_process_group("gloo", store=dist.FileStore(store_path), rank=rank, world_size=size)
     while True:
         function = pickle.loads(pipe.recv_bytes())
@@ -26,8 +26,8 @@ def _serve(rank, size, store_path, pipe):
 
 
 class Pool:
-    def __init__(self, size):
-        self.size = size
+    def __init__(self, size, deadline=60):
+        self.size, self._deadline = size, deadline
         self._processes, self._pipes = [], []
 
     def run(self, function):
@@ -36,7 +36,7 @@ class Pool:
             self._start()
         for pipe in self._pipes:
             pipe.send_bytes(cloudpickle.dumps(function))
-        replies, deadline = {}, time.monotonic() + DEADLINE
+        replies, deadline = {}, time.monotonic() + self._deadline
         try:
             while len(replies) < self.size:
                 waiting = [pipe for pipe in self._pipes if pipe not in replies]
@@ -57,7 +57,8 @@ class Pool:
         self._processes, self._pipes = [], []
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["shoal.engine", "torch._dynamo", "peft"])
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()

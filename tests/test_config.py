@@ -33,7 +33,9 @@ import shoal
         {"partition_activations": True},
         {"offload_activations": "yes"},
         {"offload": "all"},
-        {"compile": True},
+        {"offload_dir": "fast"},
+        {"offload_dir": "", "offload": "optimizer"},
+        {"compile": True, "recompute": "selective"},
     ],
 )
 def test_an_option_that_cannot_act_is_named(options):

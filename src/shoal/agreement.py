@@ -21,8 +21,11 @@ def check_ranks_agree(
     optimizers: Sequence[optim.Optimizer],
 ) -> None:
     facts = [
-        f"Config({each.name}={getattr(config, each.name)!r})" for each in dataclasses.fields(config)
+        f"Config({each.name}={getattr(config, each.name)!r})"
+        for each in dataclasses.fields(config)
+        if each.name != "offload_dir"  # each rank may have its own disk
     ]
+    facts.append(f"offload_dir {'unset' if config.offload_dir is None else 'set'}")
     for record in records:
         frozen = "" if record.parameter.requires_grad else ", frozen"
         form = f"{tuple(record.shape)}, strides {record.stride}, {record.dtype}{frozen}"

@@ -8,8 +8,7 @@ from typing import Literal, get_args, get_origin
 
 from shoal.errors import ConfigError
 
-# Options of features that this release lacks. Each raises unless it is left at its default.
-_RESERVED = ("offload", "offload_dir", "compile")
+# Options that act only beside another.
 
 _NEEDS = {
     "schedule": "pipeline",
@@ -19,6 +18,7 @@ _NEEDS = {
     "tensor_plan": "tensor",
     "sequence_parallel": "tensor",
     "partition_activations": "recompute",
+    "offload_dir": "offload",
 }
 
 
@@ -42,7 +42,7 @@ class Config:
     recompute: bool | int | Literal["selective"] = False
     partition_activations: bool = False
     offload_activations: bool = False
-    offload: str = "none"
+    offload: Literal["none", "optimizer", "all"] = "none"
     offload_dir: str | PathLike[str] | None = None
     compile: bool = False
     transport: Literal["auto", "collective"] = "auto"
@@ -63,11 +63,6 @@ class Config:
                 self._require(field.name, valid, f"one of {', '.join(map(repr, choices))}")
             if field.type is bool:
                 self._require(field.name, isinstance(value, bool), "True or False")
-            if field.name in _RESERVED and value != field.default:
-                raise ConfigError(
-                    f"Config({field.name}={value!r}) is not available in this release; "
-                    f"leave it at {field.default!r}."
-                )
         for name in ("micro_batches", "replicas", "pipeline", "tensor", "max_skipped_steps"):
             self._require(name, _is_positive(getattr(self, name), int), "a whole number from 1")
         for name in ("clip_norm", "loss_scale"):
@@ -94,6 +89,15 @@ class Config:
             object.__setattr__(self, "tensor_plan", pairs)
         if self.units is not None and not _is_positive(self.units, int):
             self._normalise_selectors("units", "a size from 1, name patterns or module classes")
+        is_path = isinstance(self.offload_dir, str | PathLike) and self.offload_dir != ""
+        self._require("offload_dir", self.offload_dir is None or is_path, "None or a folder")
+        if self.offload == "all" and self.zero != 3:
+            raise ConfigError("Config(offload='all') offloads shards of weights, so needs zero=3.")
+        if self.compile and (self.sequence_parallel or self.recompute == "selective"):
+            raise ConfigError(
+                "Config(compile=True) cannot see into sequence_parallel or recompute='selective'. "
+                "The compiler already recomputes cheap operations; recompute=True works with it."
+            )
         if self.zero == 0 and self.replicas != 1:
             raise ConfigError("Config(zero=0) replicates on every rank; remove `replicas`.")
         if self.loss_scale is not None and self.precision != "fp16":

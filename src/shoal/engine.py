@@ -13,11 +13,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from shoal import precision, structure
-from shoal.activations.blocks import Blocks
+from shoal.activations.blocks import Activations
 from shoal.agreement import check_ranks_agree
 from shoal.comm.mesh import Mesh
 from shoal.comm.roll import agreed
 from shoal.comm.world import choose_device, join_world
+from shoal.compiling import Compiling
 from shoal.config import Config
 from shoal.data.batches import check_weight, split, to_device
 from shoal.data.loader import Loader, Share
@@ -84,7 +85,13 @@ class Engine:
             splitting = Splitting(model, records, mesh, config)
             self._compute = precision.Compute(model, config, self.device)
             setting, is_apart = self._compute.for_reruns, lambda: splitting.group.is_apart
-            blocks = Blocks(cut.whole_blocks(model), mesh, config, setting, is_apart)
+            blocks = cut.whole_blocks(model)
+            if not blocks and (config.recompute or config.offload_activations or config.compile):
+                raise ConfigError(
+                    "recompute, offload_activations and compile work on blocks, and the model has "
+                    "none. Put its repeated modules in an nn.ModuleList or nn.Sequential."
+                )
+            activations = Activations(blocks, mesh, config, setting, is_apart)
             self._sharding = Sharding(
                 model, records, optimizers, owners, mesh, config, init, cut.schedule.defers
             )
@@ -96,7 +103,9 @@ class Engine:
         self._updater = Updater(
             model, self._custody, self._sharding.optimizers, schedulers, mesh, config
         )
-        self._handles = [*splitting.install(), *blocks.install(), *self._compute.install()]
+        compiling = Compiling(model, blocks, config, self.device, self._sharding.ordinary)
+        wrappers = compiling, splitting, activations, self._compute  # from the innermost out
+        self._handles = [handle for each in wrappers for handle in each.install()]
         accumulation, keep_weights = self._custody.accumulation, self._custody.weights.keep
         self._runner = Runner(model, records, cut, mesh, self._run, accumulation, keep_weights)
         self._positions = Positions()
@@ -246,6 +255,7 @@ class Engine:
                 self._closed = True
                 while self._handles:
                     self._handles.pop().remove()
+                self._updater.close()
                 self._sharding.close()
             self._mesh.close()
             self._positions.clear()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.comm.roll import Roll, agreed
-from shoal.data.batches import check_weight, split, weigh
+from shoal.data.batches import check_weight, split, weigher
 from shoal.errors import ShoalError
 
 _UNNAMED = ""
@@ -56,7 +56,7 @@ class Tally:
                 rows = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
                 self._rows[f"{self._origins[number]} {len(self._rows)} {name}"] = rows
             else:
-                weight = weigh(returned, batch)[1] if weight is None else weight
+                weight = weigher(batch)(returned)[1] if weight is None else weight
                 self._add_mean(name, value, weight)
 
     def _add_mean(self, name: str, value: Any, weight: float) -> None:

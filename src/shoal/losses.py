@@ -1,12 +1,14 @@
 """Loss functions for `train_step` and `evaluate`. Each returns (mean, labels that count)."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shoal.data.batches import IGNORED_LABEL
+from shoal.data.batches import IGNORED_LABEL, sent_ahead
 from shoal.errors import ShoalError
 from shoal.kernels.cross_entropy import summed_cross_entropy
 from shoal.kernels.head import Unmade, deferring
@@ -19,12 +21,22 @@ def cross_entropy(
     logits: Tensor, labels: Tensor, label_smoothing: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """In fp32, with the classes in the last dimension. Labels of -100 do not count."""
+    return _cross_entropy(_count(labels), logits, labels, label_smoothing)
+
+
+def _count(labels: Tensor) -> Tensor:
+    """Before the model runs, so that the engine's reading it does not stall a GPU."""
+    return sent_ahead((labels != IGNORED_LABEL).sum())
+
+
+def _cross_entropy(
+    count: Tensor, logits: Tensor, labels: Tensor, label_smoothing: float = 0.0
+) -> tuple[Tensor, Tensor]:
     if labels.is_floating_point() and labels.shape == logits.shape:  # class probabilities
         labels = labels.reshape(-1, logits.shape[-1])
-        count = labels.new_full((), len(labels))
+        count = torch.tensor(len(labels), device="cpu")
     elif labels.shape == logits.shape[:-1]:
         labels = labels.reshape(-1).long()
-        count = (labels != IGNORED_LABEL).sum()
     else:
         raise ShoalError(
             f"Logits of shape {tuple(logits.shape)} do not fit labels of shape "
@@ -42,12 +54,12 @@ def classification(
 ) -> tuple[Tensor, Tensor]:
     """`batch` is (inputs, labels), or a mapping of the model's arguments and "labels"."""
     if isinstance(batch, Mapping) and "labels" in batch:
-        labels, logits = batch["labels"], _logits(model, **_without_labels(batch))
+        labels, run = batch["labels"], partial(_logits, model, **_without_labels(batch))
     elif isinstance(batch, list | tuple) and len(batch) >= 2:
-        labels, logits = batch[-1], _logits(model, *batch[:-1])
+        labels, run = batch[-1], partial(_logits, model, *batch[:-1])
     else:
         raise ShoalError('classification needs (inputs, labels), or a mapping with "labels".')
-    return cross_entropy(logits, labels, label_smoothing)
+    return _cross_entropy(_count(labels), run(), labels, label_smoothing)
 
 
 def causal_lm(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
@@ -58,7 +70,8 @@ def causal_lm(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
     """
     if isinstance(batch, Tensor):
         # The last token predicts nothing, so the model need not see it.
-        return cross_entropy(_logits(model, batch[..., :-1]), batch[..., 1:])
+        targets = batch[..., 1:]
+        return _cross_entropy(_count(targets), _logits(model, batch[..., :-1]), targets)
     if not isinstance(batch, Mapping) or not {"input_ids", "labels"} & batch.keys():
         raise ShoalError('causal_lm needs a tensor of token ids, or a mapping with "input_ids".')
     targets = batch["labels" if "labels" in batch else "input_ids"][..., 1:]
@@ -66,7 +79,7 @@ def causal_lm(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         targets = targets.masked_fill(mask[..., 1:] * mask[..., :-1] == 0, IGNORED_LABEL)
     # Padding the labels spares a copy of the logits.
     targets = F.pad(targets, (0, 1), value=IGNORED_LABEL)
-    return cross_entropy(_logits(model, **_without_labels(batch)), targets)
+    return _cross_entropy(_count(targets), _logits(model, **_without_labels(batch)), targets)
 
 
 def _without_labels(batch: Mapping[str, Any]) -> dict[str, Any]:

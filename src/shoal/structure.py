@@ -115,6 +115,11 @@ def is_transformers(module: nn.Module) -> bool:
     return hasattr(type(module), "initialize_weights") and hasattr(type(module), "_init_weights")
 
 
+def is_held(parameter: Tensor | None) -> bool:
+    """By an engine: it is neither lent back by `gathered`, nor a dry run's stand-in."""
+    return hasattr(parameter, "_slot")
+
+
 def is_cache(value: object) -> bool:
     """Of keys and values, as Transformers' blocks are given one to add to."""
     return hasattr(type(value), "get_seq_length")

@@ -9,7 +9,7 @@ import torch
 from shoal.comm.lane import Lane
 from shoal.comm.transport import Transport
 from shoal.losses import causal_lm
-from tests.reference import Twins, config_of, gathered_units, gpt, sgd, tokens
+from tests.reference import Twins, adamw, config_of, gathered_units, gpt, sgd, tokens
 
 
 class LateLane(Lane):
@@ -57,3 +57,21 @@ def test_late_exchanges_equal_one_process(pools, zero, replicas, units):
         assert lane.most >= (2 if units == 1 else 1)
 
     pools(2 * replicas).run(body)
+
+
+def test_an_update_that_is_queued_before_the_norm_is_known_still_clips_and_skips(pools):
+    def body():
+        def scheduler(optimizer):
+            return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+        with mock.patch("shoal.comm.lane.lane_for", return_value=LateLane()):
+            twins = Twins(config_of(transport="collective", clip_norm=0.1), gpt, adamw, scheduler)
+        for bad in (torch.inf, torch.nan):
+            twins.train(2, lambda step: tokens(step, 8), causal_lm)
+            before = twins.engine.full_state_dict()
+            spoilt = lambda model, ids: causal_lm(model, ids)[0] * bad  # noqa: B023, E731
+            assert twins.engine.train_step(tokens(0), spoilt).skipped
+            torch.testing.assert_close(twins.engine.full_state_dict(), before, rtol=0, atol=0)
+        twins.check()
+
+    pools(2).run(body)

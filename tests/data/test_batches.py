@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shoal
-from shoal.data.batches import split, weigh
+from shoal.data.batches import split, weigher
 
 Pair = namedtuple("Pair", "left right")
 
@@ -31,8 +31,8 @@ def test_micro_batches_hold_every_row_once(rows, count):
 
 def test_rows_that_disagree_raise_only_where_they_are_needed():
     batch = torch.ones(4), torch.ones(3)
-    assert weigh((1.0, 5), next(split(batch, 1))) == (1.0, 5.0)
-    for attempt in (lambda: split(batch, 2), lambda: weigh(1.0, batch)):
+    assert weigher(next(split(batch, 1)))((1.0, 5)) == (1.0, 5.0)
+    for attempt in (lambda: split(batch, 2), lambda: weigher(batch)(1.0)):
         with pytest.raises(shoal.ShoalError, match="first dimensions 4, 3"):
             attempt()
 
@@ -40,4 +40,4 @@ def test_rows_that_disagree_raise_only_where_they_are_needed():
 @pytest.mark.parametrize("weight", [-1, float("nan"), float("inf"), torch.ones(2), "3", None])
 def test_bad_weights_raise(weight):
     with pytest.raises(shoal.ShoalError, match="A weight must be"):
-        weigh((torch.ones(()), weight), None)
+        weigher(None)((torch.ones(()), weight))

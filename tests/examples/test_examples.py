@@ -40,7 +40,7 @@ def test_mnist_learns_and_reports_the_saved_models_exact_accuracy(tmp_path, shar
     images, labels = mnist["read_split"](tmp_path, "t10k").tensors
     correct = int((model(images).argmax(1) == labels).sum())
     assert correct > 350 and f"accuracy {correct}/501" in shown
-    again = run(tmp_path, 1, "mnist.py", "--data", tmp_path, "--epochs", 2)
+    again = run(tmp_path, 1, "mnist.py", "--data", tmp_path, "--epochs", 2, "--offload")
     assert re.match(rf"Resumed .* step 47: .*accuracy {correct}/501.*\nEpoch 2: .*\n$", again)
 
 

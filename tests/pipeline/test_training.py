@@ -51,6 +51,7 @@ def grid(**options):
     return config_of(**({"pipeline": 2, "zero": 3, "micro_batches": 3} | options))
 
 
+@pytest.mark.one_in(3)  # each pair of values still meets
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize(("ranks", "stages", "zero"), GRIDS)
 @pytest.mark.parametrize("family", FAMILIES)

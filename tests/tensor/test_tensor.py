@@ -31,6 +31,7 @@ from tests.reference import (
 )
 from tests.test_transformers import build, own_loss, padded, task_of, with_lora
 from tests.zero.test_fill import on_meta
+from tests.zero.test_optimizers import Lars
 
 GPT_PLAN = {
     "tokens": "embedding_rowwise",
@@ -257,19 +258,36 @@ def test_weights_and_gradients_keep_their_whole_shapes(pools):
     pools(4).run(body)
 
 
-def muon(model):
+def by_shape(model, kind=Lars):
     matrices = [p for p in model.blocks.parameters() if p.dim() == 2]
     rest = [p for p in model.parameters() if not any(p is each for each in matrices)]
-    return [torch.optim.Adafactor(rest), torch.optim.Muon(matrices, lr=5e-4)]
+    return [torch.optim.Adafactor(rest), kind(matrices)]
+
+
+muon = partial(by_shape, kind=partial(torch.optim.Muon, lr=0.02))
+
+
+def test_muon(pools):
+    def body():
+        twins = Twins(split(tensor_plan=GPT_PLAN), gpt, muon)
+        start = twins.plain.blocks[0].up.weight.detach().clone()
+        result = twins.engine.train_step(tokens(0), causal_lm)
+        twins.follow(result, causal_lm(twins.plain, tokens(0))[0])
+        ours, theirs = (model.blocks[0].up.weight - start for model in (twins.model, twins.plain))
+        assert (ours - theirs).norm() < 0.05 * theirs.norm()  # it works in bf16
+
+    pools(2).run(body)
 
 
 def test_whole_tensor_optimizers_see_whole_tensors_and_resume(pools, tmp_path):
     def body():
-        twins = Twins(split(tensor_plan=GPT_PLAN, zero=2), gpt, muon).train(2, tokens, causal_lm)
+        twins = Twins(split(tensor_plan=GPT_PLAN, zero=2), gpt, by_shape).train(
+            2, tokens, causal_lm
+        )
         twins.engine.save(tmp_path).result()
         for config in (config_of(), split(tensor_plan=GPT_PLAN, pipeline=2, schedule="1f1b")):
             twins.model = on_meta(gpt)
-            twins.optimizers = muon(twins.model)
+            twins.optimizers = by_shape(twins.model)
             twins.engine = shoal.Engine(twins.model, twins.optimizers, config)
             twins.engine.load(tmp_path)
             twins.train(1, tokens, causal_lm).engine.save(tmp_path).result()

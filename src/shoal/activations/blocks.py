@@ -13,14 +13,13 @@ from shoal.activations.recompute import Rerun, Setting
 from shoal.comm import lane, parts
 from shoal.comm.mesh import Mesh
 from shoal.config import Config
-from shoal.errors import ConfigError
 from shoal.geometry import Split
 from shoal.hooks import Handle, pack_plain, unpack_plain, wrap_forward
 
 Unpack = Callable[[], Tensor]
 
 
-class Blocks:
+class Activations:
     """`is_apart` says whether the ranks of a tensor group have different activations just now."""
 
     def __init__(
@@ -31,11 +30,6 @@ class Blocks:
         setting: Setting,
         is_apart: Callable[[], bool],
     ) -> None:
-        if not blocks and (config.recompute or config.offload_activations):
-            raise ConfigError(
-                "Config(recompute=...) and Config(offload_activations=...) work on blocks, and the "
-                "model has none. Put its repeated modules in an nn.ModuleList or nn.Sequential."
-            )
         self._blocks, self._mesh, self._config = blocks, mesh, config
         self._setting, self._is_apart = setting, is_apart
         copier = lane.lane_for(mesh.device) if config.offload_activations else lane.Lane()

@@ -71,9 +71,9 @@ class Snapshot:
         return encode(value, path, store or self.add_whole)
 
     @torch.no_grad()
-    def take(self, staging: Staging) -> None:
-        """Copy every tensor, so that training can go on."""
-        pieces = [piece for file in self._pieces.values() for piece in file.values()]
+    def take(self, staging: Staging, leave: Callable[[Tensor], bool]) -> None:
+        """Copy the tensors, so that training can go on."""
+        pieces = [p for file in self._pieces.values() for p in file.values() if not leave(p.values)]
         sizes = [round_up(piece.values.nbytes, 64) for piece in pieces]
         memory = staging.take(sum(sizes))[: sum(sizes)]
         for piece, room in zip(pieces, memory.split(sizes), strict=False):

@@ -1,6 +1,6 @@
-"""Memory that the other ranks of a host can map.
+"""Buffers in a file, which the other ranks of a host can map, or which lies on a disk.
 
-It is anonymous (memfd), so nothing outlives the job and the size of /dev/shm is no limit.
+Shared memory is anonymous (memfd), so nothing outlives the job and /dev/shm's size is no limit.
 """
 
 import ctypes
@@ -34,14 +34,14 @@ class _Mapping:
 
 
 class Arena:
-    """One rank's file of shared memory, as that rank or another one sees it."""
+    """One rank's file, as that rank or another one sees it."""
 
     def __init__(self, file: int) -> None:
         self.file = file
         self._mappings: dict[Region, _Mapping] = {}
         self._lent: dict[int, Region] = {}  # by address
         self._free: list[Region] = []
-        self._end = 0
+        self.size = 0
         weakref.finalize(self, os.close, file)
 
     def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
@@ -49,9 +49,9 @@ class Arena:
         size = mmap.PAGESIZE * (numel * dtype.itemsize // mmap.PAGESIZE + 1)
         region = min((free for free in self._free if size <= free.size <= 4 * size), default=None)
         if region is None:
-            region = Region(size, self._end)
-            self._end += size
-            os.ftruncate(self.file, self._end)
+            region = Region(size, self.size)
+            self.size += size
+            os.ftruncate(self.file, max(self.size, os.fstat(self.file).st_size))
         else:
             self._free.remove(region)
         memory = self._memory(region)
@@ -66,6 +66,12 @@ class Arena:
         """Where a buffer from `empty` lies. None for any other tensor."""
         region = self._lent.get(tensor.untyped_storage().data_ptr())
         return region if region and region.size == tensor.untyped_storage().nbytes() else None
+
+    def drop_pages(self, tensor: Tensor) -> None:
+        """The file keeps the values, but they no longer count as this process's memory."""
+        if region := self.region_of(tensor):
+            address = ctypes.c_void_p(self._mappings[region].address)
+            ctypes.CDLL(None).madvise(address, ctypes.c_size_t(region.size), mmap.MADV_DONTNEED)
 
     def _memory(self, region: Region) -> ctypes.Array[ctypes.c_char]:
         if region not in self._mappings:

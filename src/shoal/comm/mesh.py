@@ -91,6 +91,9 @@ class Mesh:
     def divide(self) -> None:
         """Form the groups. Call it once the ranks are known to have the same config."""
         stages, width = self._config.pipeline, self._config.tensor
+        if self.device.type == "cuda":  # NCCL refuses ranks that share a GPU
+            uuids = self.roll.share_json(str(torch.cuda.get_device_properties(self.device).uuid))
+            self._backend = self._backend if len(set(uuids)) == self.size else "gloo"
         self._require_share("pipeline", stages, self.size)
         self._require_share("tensor", width, self.size // stages)
         self.data_size = self.size // stages // width
@@ -114,11 +117,18 @@ class Mesh:
         self._group(self._backend, partition)
         return None
 
+    def by_host(self) -> list[list[int]]:
+        hosts = self._links.host.hosts if self._links.host else [None]
+        return [
+            [r for r, each in enumerate(hosts) if each == host] for host in dict.fromkeys(hosts)
+        ]
+
     def first_of(self, pipeline_rank: int) -> int:
         return int(self._grid[pipeline_rank].min())
 
-    def post(self, apart: bool) -> Post:
-        """`apart`: tensors go by the device's own back end, and only their notes by the host."""
+    def post(self, apart: bool = False) -> Post:
+        """`apart`: tensors go by the back end, as they do on GPUs, and their notes by the host."""
+        apart |= self._backend != "gloo"
         groups, size = {}, self.pipeline.size
         neighbours = {(rank, (rank + step) % size) for rank in range(size) for step in (1, -1)}
         for pair in sorted(neighbours) if apart else ():

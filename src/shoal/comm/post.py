@@ -127,7 +127,10 @@ class Post:
             if is_apart:
                 room = self._room(form)
                 works.append(self._move(peer, self._line.rank, room))
-            tensors.append(_shaped(room, form) if is_apart else _shaped(body[start:], form).clone())
+                tensors.append(_shaped(room, form))
+            else:
+                device = self._device if form[3] == self._device.type else "cpu"
+                tensors.append(_shaped(body[start:], form).to(device, copy=True))
         return _Arrival(key, Letter(note, tensors), confirmed, works)
 
     def _goes_apart(self, form: list[Any]) -> bool:

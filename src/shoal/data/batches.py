@@ -12,6 +12,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from shoal.comm.lane import read_later
 from shoal.errors import ShoalError, listing
 from shoal.geometry import even_bounds
 
@@ -108,24 +109,45 @@ def fingerprint(batch: Any) -> int:
     return digest.intdigest()
 
 
-def weigh(returned: Any, batch: Any) -> tuple[Any, float]:
-    """The mean and its weight, from what a loss or metric returned for `batch`."""
-    if isinstance(returned, tuple) and len(returned) == 2:
-        return returned[0], check_weight(returned[1])
-    for column in _columns(batch):
-        labels = isinstance(column, Tensor) and column.dtype in (torch.int64, torch.int32)
-        if labels and (column == IGNORED_LABEL).any():
+def weigher(batch: Any) -> Callable[[Any], tuple[Any, float]]:
+    """Gives the mean and its weight, from what a loss or metric returns for `batch`.
+
+    Made before the forward pass, it has its answers from a device by the time they are needed.
+    """
+    tensors = (column for column in _columns(batch) if isinstance(column, Tensor))
+    integers = [c for c in tensors if c.dtype in (torch.int64, torch.int32)]
+    early = [read_later((each == IGNORED_LABEL).any()) for each in integers if not each.is_cpu]
+
+    def weigh(returned: Any) -> tuple[Any, float]:
+        if isinstance(returned, tuple) and len(returned) == 2:
+            return returned[0], check_weight(returned[1])
+        on_host = ((each == IGNORED_LABEL).any() for each in integers if each.is_cpu)
+        if any(on_host) or any(read() for read in early):
             raise ShoalError(
                 f"The batch holds ignored labels ({IGNORED_LABEL}), so a bare mean cannot be "
                 "weighted by rows. Return (mean, number of labels that count), or use shoal.losses."
             )
-    return returned, float(count_rows(batch))
+        return returned, float(count_rows(batch))
+
+    return weigh
+
+
+def sent_ahead(weight: Tensor) -> Tensor:
+    """A weight that is on its way to the host, so that reading it will not stall the device."""
+    if not weight.is_cpu:
+        vars(weight)["_on_host"] = read_later(weight), weight._version
+    return weight
+
+
+def _number(weight: Tensor) -> float:
+    read, version = vars(weight).get("_on_host", (None, None))
+    return float(read() if read and version == weight._version else weight.detach())
 
 
 def check_weight(weight: Any) -> float:
     single = weight.numel() == 1 if isinstance(weight, Tensor) else np.isscalar(weight)
     if single and not isinstance(weight, str | bytes):
-        value = float(weight.detach() if isinstance(weight, Tensor) else weight)
+        value = _number(weight) if isinstance(weight, Tensor) else float(weight)
         if 0 <= value < math.inf:
             return value
     shown = repr(weight) if single else f"a {type(weight).__name__} of other than one element"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shoal.config import Config
 from shoal.kernels.attention import FastAttention
-from shoal.kernels.cross_entropy import summed_cross_entropy
+from shoal.kernels.cross_entropy import stock_cross_entropy, summed_cross_entropy
 from shoal.kernels.embedding import embedding
 from shoal.kernels.head import Head
 from shoal.kernels.linear import Linear
@@ -35,10 +35,11 @@ def kernels_for(device: torch.device, config: Config, deferring: bool) -> Kernel
     linear = Linear(onednn=tuned and mkl_is_slow())
     table: dict[Callable[..., Any], Kernel] = {F.linear: linear.linear, torch.addmm: linear.addmm}
     table = table | {F.embedding: embedding} if tuned else table if deferring else {}
-    return Kernels(table, Head(linear, summed_cross_entropy))
+    loss = torch.compile(stock_cross_entropy) if config.compile else summed_cross_entropy
+    return Kernels(table, Head(linear, loss))
 
 
 def activation_kernels(device: torch.device, config: Config) -> AbstractContextManager[object]:
     """For the operations that do not. It sees every operation, so it is on only where it pays."""
     wanted = device.type == "cpu" and (config.kernels, config.precision) == ("auto", "bf16")
-    return FastAttention() if wanted and mkl_is_slow() else nullcontext()
+    return FastAttention() if wanted and not config.compile and mkl_is_slow() else nullcontext()

@@ -67,6 +67,10 @@ def summed_cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Te
         counts = labels != -100
         statistics = row_statistics(logits, labels * counts, smoothing > 0)
         return row_losses(statistics, counts, logits.shape[1], smoothing).sum()
+    return stock_cross_entropy(logits, labels, smoothing)
+
+
+def stock_cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     return F.cross_entropy(
         logits.to(_wide(logits)), labels, reduction="sum", label_smoothing=smoothing
     )

@@ -90,7 +90,9 @@ class Keeper:
         self._state.save(snapshot, set(reused))
         self._run.save(snapshot, self._state.writes)
         self._save_extra(snapshot, extra, as_of)
-        snapshot.take(self._staging)
+        # There may be no room for a copy of offloaded state, so training waits for its writing.
+        store = self._weights.store
+        snapshot.take(self._staging, leave=store.holds if store else lambda _: False)
         self._roll.meet("the snapshot")  # a rank that could not take one must not be waited for
         changes = self._state.changes(self._state.slots)
 
@@ -100,6 +102,7 @@ class Keeper:
 
         self._saving = Saving(snapshot, self._mesh.side_line, self._roll.owner, published)
         self._adopt(root, extra, keep)
+        wait([self._saving] if store else [])
         return self._saving
 
     def save_and_stop(self) -> None:

@@ -139,7 +139,7 @@ class ModelState:
 
     @torch.no_grad()
     def fill(self, names: list[str], copies: Iterable[Copy]) -> None:
-        self._sharding.custody.weights.release_all()
+        self._sharding.custody.weights.stand_still()
         for destination, values in copies:
             destination.copy_(values)
         self._sharding.loaded([self.slots[name] for name in names if name in self.slots], names)

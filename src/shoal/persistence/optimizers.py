@@ -1,5 +1,6 @@
 """The optimizers' part of a checkpoint: their groups, and their state by parameter name."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -13,6 +14,7 @@ from shoal.checkpoint.reader import Checkpoint, Copy
 from shoal.checkpoint.snapshot import Snapshot
 from shoal.errors import CheckpointError, listing
 from shoal.structure import plain_name
+from shoal.zero.counts import with_inner
 from shoal.zero.optimizers import Optimizers, is_elementwise
 from shoal.zero.unit import Slot
 
@@ -23,11 +25,10 @@ _REMEDY = "To load the weights alone, pass weights_only=True."
 
 def _holders(optimizers: Optimizers) -> list[tuple[Optimizer, bool]]:
     """Each optimizer and any that it wraps, with whether it steps on slices."""
-    found = [(optimizer, is_elementwise(optimizer)) for optimizer in optimizers.all]
-    for optimizer, _ in found:
-        inner = (each for each in vars(optimizer).values() if isinstance(each, Optimizer))
-        found += [(each, False) for each in inner if (each, False) not in found]
-    return found
+    return [
+        (each, each in optimizers.all and is_elementwise(each))
+        for each in with_inner(optimizers.all)
+    ]
 
 
 def _names(group: dict[str, Any]) -> list[str]:
@@ -87,9 +88,16 @@ def plan_optimizers(optimizers: Optimizers, checkpoint: Checkpoint) -> Callable[
             if state and optimizers.steps_on(slot):
                 old = optimizer.state.get(piece, {})
                 fetch = partial(
-                    _fetch_slice if sliced else _fetch_whole, checkpoint, slot, old, copies
+                    _fetch_slice if sliced else _fetch_whole,
+                    optimizers,
+                    checkpoint,
+                    slot,
+                    old,
+                    copies,
                 )
-                states[piece] = _placed(checkpoint.decode(state, fetch), optimizer, piece.device)
+                states[piece] = _placed(
+                    checkpoint.decode(state, fetch), optimizer, optimizers.on_device
+                )
         updates += [
             (optimizer.state, states),
             (vars(optimizer), checkpoint.decode(entry["attributes"])),
@@ -122,31 +130,43 @@ def _check_groups(optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:
 
 
 def _fetch_slice(
-    checkpoint: Checkpoint, slot: Slot, old: dict[str, Any], copies: list[Copy], name: str
+    optimizers: Optimizers,
+    checkpoint: Checkpoint,
+    slot: Slot,
+    old: dict[str, Any],
+    copies: list[Copy],
+    name: str,
 ) -> Tensor:
     dtype, values = checkpoint.form(name)[0], old.get(name.rpartition("/")[2])
     if not isinstance(values, Tensor) or values.dtype != dtype:
-        values = slot.unit.master.new_empty(slot.own_numel, dtype=dtype)
+        values = optimizers.new_state(slot.own_numel, dtype)
     for start, box in slot.boxes(values):
         copies += checkpoint.copies(name, start, box)
     return values
 
 
 def _fetch_whole(
-    checkpoint: Checkpoint, slot: Slot, old: dict[str, Any], copies: list[Copy], name: str
+    optimizers: Optimizers,
+    checkpoint: Checkpoint,
+    slot: Slot,
+    old: dict[str, Any],
+    copies: list[Copy],
+    name: str,
 ) -> Tensor:
     (dtype, shape), record = checkpoint.form(name), slot.record
-    values = torch.empty(shape, dtype=dtype, device=slot.unit.master.device)
-    values = record.shaped(values) if shape == record.shape else values
+    values = optimizers.new_state(math.prod(shape), dtype)
+    values = record.shaped(values) if shape == record.shape else values.view(shape)
     copies += checkpoint.copies(name, [0] * len(shape), values)
     return values
 
 
-def _placed(state: dict[str, Any], optimizer: Optimizer, device: torch.device) -> dict[str, Any]:
+def _placed(
+    state: dict[str, Any], optimizer: Optimizer, move: Callable[[Tensor], Tensor]
+) -> dict[str, Any]:
     """As in torch, a step count stays on the host unless a fused kernel reads it."""
     fused = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)
     on_host = () if fused else ("step", "mu_product")
     return {
-        key: value.to(device) if isinstance(value, Tensor) and key not in on_host else value
+        key: move(value) if isinstance(value, Tensor) and key not in on_host else value
         for key, value in state.items()
     }

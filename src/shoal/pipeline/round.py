@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shoal.comm.mesh import Mesh
 from shoal.comm.post import Letter, Post
-from shoal.data.batches import weigh
+from shoal.data.batches import weigher
 from shoal.errors import PeerError
 from shoal.pipeline.cut import Cut
 from shoal.pipeline.schedules import Action, Work
@@ -140,6 +140,7 @@ class Round:
         stages, batch = self.crew.stages, self.batches[action.micro_batch]
         given = Handover.from_letter(letter) if letter else Handover()
         inputs, call = list(given.values.values()), partial(self.call, batch)
+        weigh = weigher(batch)
         seed = hash((self.seed, action.micro_batch))
         result = stages.forward(action.stage, call, given, seed) if stages else call()
         if isinstance(result, Handover):
@@ -147,7 +148,7 @@ class Round:
                 self._graphs[action[1:]] = _Graph(inputs, list(result.values.values()))
             return result.to_letter()
         if self.training:
-            loss, weight = weigh(result, batch)
+            loss, weight = weigh(result)
             outputs = [self.crew.learner.count(loss, weight)]
             self._graphs[action[1:]] = _Graph(inputs, outputs, weight)
         else:

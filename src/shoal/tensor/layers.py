@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from shoal.errors import ConfigError
 from shoal.geometry import Split
 from shoal.hooks import Swap, swapped
-from shoal.operations import StandIn
-from shoal.structure import Record
+from shoal.structure import Record, is_held
 from shoal.tensor.group import Group
 from shoal.tensor.parted import BY_CLASS, BY_TOKEN, is_parted, parted
 
@@ -40,9 +39,9 @@ class Local:
     @property
     def is_live(self) -> bool:
         """Inside `gathered`, and in a pipeline's dry run, the model has whole weights."""
-        weight = next((each for each in self._witness.values() if each is not None), None)
-        return self.enabled and type(weight) is not nn.Parameter and not isinstance(weight, StandIn)
+        return self.enabled and any(map(is_held, self._witness.values()))
 
+    @torch._disable_dynamo
     def __call__(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_live:
             return forward(*args, **kwargs)

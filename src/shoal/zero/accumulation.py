@@ -19,9 +19,9 @@ _AFTER_ALL_OTHERS = 1 << 50  # so that every rank has finished its backward pass
 
 class Accumulation:
     def __init__(
-        self, units: list[Unit], mesh: Mesh, sharded: bool, scale: LossScale | None
+        self, units: list[Unit], mesh: Mesh, gradients: Gradients, scale: LossScale | None
     ) -> None:
-        self.gradients = Gradients(units, mesh, sharded)
+        self.gradients = gradients
         self.scale = scale
         self.calls = 0
         self.weight = 0.0  # of this rank's losses
@@ -139,7 +139,8 @@ class Accumulation:
         totals = self._shown_totals = self.gradients.settle(self.weight)
         self._shown.update(dict.fromkeys(unit.slots))
         if used := [slot for slot in totals.used if slot.unit is unit]:
-            whole = unit.master.new_empty(unit.numel, dtype=unit.wide_dtype)
+            whole = torch.empty(unit.numel, dtype=unit.wide_dtype, device=self._mesh.device)
+            self.gradients.bring_back(unit)
             if unit.gradient is not None:
                 torch.div(unit.gradient, self.divisor(totals), out=whole[unit.own])
             assemble(unit, whole, unit.bounds, self._mesh)
@@ -159,6 +160,7 @@ class Accumulation:
         for slot, gradient in shown.items():
             unit = slot.unit
             self.gradients.mark(slot, gradient is not None)
+            self.gradients.bring_back(unit)
             if unit.gradient is None:
                 unit.gradient = self._mesh.world.empty(unit.shard_numel, unit.wide_dtype).zero_()
             shard = slot.of_shard(unit.gradient)

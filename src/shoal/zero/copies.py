@@ -15,13 +15,14 @@ from shoal.comm.transport import Transport
 from shoal.errors import MismatchError, listing
 from shoal.zero.unit import Slot, Unit
 
+_CHECKED_STEPS = 8
 _SPREAD = 1e-2  # of a squared norm: the most by which rounding may part the ranks' gradients
 _NOISE = 1e-6  # of the largest squared norm: a smaller gradient may be rounding alone
 
 
 class Copies:
     def __init__(self, units: list[Unit], mesh: Mesh) -> None:
-        self._mesh = mesh
+        self._mesh, self._steps = mesh, 0
         shared = sorted({unit.holders for unit in units if len(unit.holders) > 1})
         self._ties = {holders: mesh.across(holders) for holders in shared}
 
@@ -39,11 +40,15 @@ class Copies:
                 tie.all_reduce(unit.gradient)
         if tensor.size > 1:
             whole = [slot for slot in used if slot.unit.is_here and not slot.unit.is_split]
-            before = tensor.sum(self._squares(whole)) / tensor.size
+            # A wrong plan shows at once, and the check stalls a GPU.
+            self._steps += 1
+            checks = self._steps <= _CHECKED_STEPS or self._steps % _CHECKED_STEPS**2 == 0
+            before = tensor.sum(self._squares(whole)) / tensor.size if checks else None
             for unit in dict.fromkeys(slot.unit for slot in whole):
                 assert unit.gradient is not None
                 tensor.all_reduce(unit.gradient.div_(tensor.size))
-            self._check_were_alike(whole, before, self._squares(whole))
+            if before is not None:
+                self._check_were_alike(whole, before, self._squares(whole))
 
     def align_masters(self, units: Iterable[Unit]) -> None:
         """After an optimizer that may have drawn random numbers."""

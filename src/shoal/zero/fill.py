@@ -37,7 +37,7 @@ class Filler:
             record, parameter = slot.record, slot.record.parameter
             values = torch.empty(record.numel, dtype=slot.unit.master_dtype, device=device)
             if slot in self._empty:
-                self._weights.store(slot, _unset(values))
+                self._weights.set(slot, _unset(values))
             else:
                 if self._mesh.rank == 0:
                     record.shaped(values).copy_(parameter)

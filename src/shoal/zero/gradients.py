@@ -26,7 +26,8 @@ from shoal.errors import ShoalError
 from shoal.kernels.destination import Place, Write
 from shoal.structure import ROOT
 from shoal.zero.copies import Copies
-from shoal.zero.unit import Slot, Unit
+from shoal.zero.store import Store
+from shoal.zero.unit import Slot, Unit, squared_norm
 from shoal.zero.weights import backward_order
 
 _BLOCKS_OPEN = 2  # besides the root; an idle parameter must not keep its block's buffer waiting
@@ -63,7 +64,9 @@ class Turn(NamedTuple):
 class Gradients:
     _engines_in_backward: ClassVar[int] = 0
 
-    def __init__(self, units: list[Unit], mesh: Mesh, sharded: bool) -> None:
+    def __init__(self, units: list[Unit], mesh: Mesh, sharded: bool, store: Store | None) -> None:
+        """`store` takes the reduced shards, between their unit's backward pass and its update."""
+        self._store, self._homes = store, dict[Unit, Tensor]()
         self.running = False
         self.unsettled = False
         self.before_reduce = lambda: None
@@ -76,7 +79,7 @@ class Gradients:
         self._buffers: dict[Unit, _Buffer] = {}
         self._touched: dict[Unit, None] = {}  # open in this pass, the last written at the end
         self._sums: dict[Unit, Tensor] = {}  # of earlier 16-bit buffers, not yet reduced
-        self._in_flight: deque[tuple[Wait, list[Tensor]]] = deque()
+        self._in_flight: deque[tuple[Wait, Unit]] = deque()
         self._missing: Counter[Unit] = Counter()
         self._reduce_early = False
         self._task: int | None = None
@@ -135,6 +138,13 @@ class Gradients:
         used = [self._slots[index] for index in np.flatnonzero(self._settled_used)]
         return Totals(sum(_WEIGHT.unpack_from(each)[0] for each in reports), used)
 
+    def bring_back(self, unit: Unit) -> None:
+        if self._store and unit.square is not None:
+            unit.gradient, unit.square = self._store.fetch(self._homes[unit])(), None
+
+    def close(self) -> None:
+        self._store, self._homes = None, {}
+
     def mark(self, slot: Slot, used: bool) -> None:
         self._settled_used[slot.index] = used
 
@@ -146,7 +156,7 @@ class Gradients:
         self._touched.clear()
         self._sums.clear()
         for unit in self._units:
-            unit.gradient = None
+            unit.gradient = unit.square = None
 
     def _hook(self, slot: Slot) -> torch.utils.hooks.RemovableHandle:
         # A frozen parameter refuses a hook, but keeps one for when it is unfrozen.
@@ -173,12 +183,12 @@ class Gradients:
                 if Gradients._engines_in_backward:
                     return  # another engine's loss passes through this model, as in a GAN
                 raise ShoalError("Call engine.backward(loss) instead of loss.backward().")
-            self._do(partial(self._store, slot, gradient))
+            self._do(partial(self._add, slot, gradient))
 
     def _begin(self, turn: Turn) -> None:
         self._turn, self._touched = turn, {}
         wanted = turn.last or (self._sharded and not turn.again)
-        self._reduce_early = wanted and self._mesh.data_size > 1
+        self._reduce_early = wanted and (self._mesh.data_size > 1 or self._store is not None)
         for unit in list(self._buffers):
             if unit.dtype != unit.wide_dtype:
                 self._widen(unit)
@@ -190,7 +200,7 @@ class Gradients:
         for unit in list(self._touched):
             self._complete(unit)
 
-    def _store(self, slot: Slot, gradient: Tensor | None) -> None:
+    def _add(self, slot: Slot, gradient: Tensor | None) -> None:
         if gradient is not None:
             self._open(slot).put(gradient.to_dense())
         self._missing[slot.unit] -= 1
@@ -202,6 +212,8 @@ class Gradients:
         if unit not in self._buffers:
             if self._reduce_early:
                 self._make_room(unit)
+            if self._store and unit.square is not None:
+                self._store.prefetch(self._homes[unit])
             self._buffers[unit] = _Buffer(self._pool(unit).empty(unit.numel, unit.dtype))
         buffer = self._buffers[unit]
         self._touched[unit] = self._touched.pop(unit, None)
@@ -277,6 +289,7 @@ class Gradients:
         is_read = replicas.size > 1 or self.copies.exist_of(unit)
         new = self._mesh.world.empty if is_read else partial(Transport.empty, shards)
         new_shard = partial(new, unit.shard_numel, unit.wide_dtype)
+        self.bring_back(unit)
         add = unit.gradient is not None
         total = unit.gradient = new_shard() if unit.gradient is None else unit.gradient
         addend = new_shard() if add and replicas.size > 1 else total
@@ -288,13 +301,26 @@ class Gradients:
             if addend is not total:
                 total.add_(addend)
 
-        self._in_flight.append((self._mesh.lane.run(reduce), [local, addend]))
+        self._in_flight.append((self._mesh.lane.run(reduce), unit))
         self._wait_until(_REDUCES_IN_FLIGHT * self._mesh.lane.overlaps)
 
     def _wait_until(self, in_flight: int) -> None:
         while len(self._in_flight) > in_flight:
             self._in_flight[0][0]()
-            self._in_flight.popleft()
+            unit = self._in_flight.popleft()[1]
+            if all(other is not unit for _, other in self._in_flight):
+                self._put_away(unit)
+
+    def _put_away(self, unit: Unit) -> None:
+        """Not one that is needed again before the update, nor the root, which is done last."""
+        stays = unit.block == ROOT or self.copies.exist_of(unit) or not unit.shard_numel
+        if self._store and unit.gradient is not None and not stays:
+            if unit not in self._homes:
+                self._homes[unit] = self._store.empty(unit.shard_numel, unit.wide_dtype)
+            unit.square = squared_norm(unit.slots)
+            self._store.put(self._homes[unit], unit.gradient)
+            self._store.keep_up()
+            unit.gradient = self._homes[unit]
 
 
 @torch.no_grad()

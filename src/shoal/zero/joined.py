@@ -4,6 +4,7 @@ The ranks of the group take turns at being a weight's owner, which holds its sta
 """
 
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ class Joined:
 
     def add(self, slot: Slot) -> None:
         owns = self._owner(slot) == self._mesh.tensor.rank
-        new = slot.unit.master.new_empty
+        new = partial(torch.empty, device=self._mesh.device)
         self.masters[slot] = new(slot.record.numel, dtype=slot.unit.wide_dtype) if owns else None
 
     def refresh(self, slots: Iterable[Slot]) -> None:
@@ -32,7 +33,7 @@ class Joined:
                 master.data.copy_(values)
 
     def of(self, slot: Slot, shard: Tensor) -> Tensor:
-        return slot.joined(slot.of_shard(shard), self._mesh)
+        return slot.joined(slot.of_shard(shard).to(self._mesh.device), self._mesh)
 
     @torch.no_grad()
     def give_back(self, slots: Iterable[Slot]) -> None:

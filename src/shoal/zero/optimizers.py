@@ -11,9 +11,13 @@ from torch.utils._pytree import tree_leaves
 
 from shoal.comm.mesh import Mesh
 from shoal.errors import ConfigError, ShoalError
+from shoal.hooks import swapped
 from shoal.structure import Record, group_settings
+from shoal.zero import store as stores
+from shoal.zero.counts import with_inner
 from shoal.zero.joined import Joined
 from shoal.zero.parameter import user_attributes
+from shoal.zero.store import Store
 from shoal.zero.unit import Slot, Unit
 
 # Exactly these classes may step on slices. A subclass, like any other class, may look at shapes.
@@ -92,8 +96,13 @@ def _stranger(optimizer: optim.Optimizer, parameter: Tensor) -> ConfigError:
 
 class Optimizers:
     def __init__(
-        self, optimizers: Sequence[optim.Optimizer], units: list[Unit], mesh: Mesh
+        self,
+        optimizers: Sequence[optim.Optimizer],
+        units: list[Unit],
+        mesh: Mesh,
+        store: Store | None,
     ) -> None:
+        self.store = store
         self.all = list(optimizers)
         self.pieces: dict[Slot, nn.Parameter] = {}
         self.joined = Joined(mesh)
@@ -159,14 +168,38 @@ class Optimizers:
                 if hook != self._refuse_stray_step:
                     hook(optimizer, (optimizer,), {})
 
-    def step(self, used: list[Slot], divisor: float, seed: int) -> None:
+    @property
+    def can_skip(self) -> bool:
+        """Whether all can be given a divisor on the device, and do nothing if it is not finite."""
+        return all(map(_divides_in_kernel, self.all))
+
+    def states(self, slots: Iterable[Slot]) -> list[dict[str, Any]]:
+        pieces = [self.pieces[slot] for slot in slots if slot in self.pieces]
+        states = (each.state.get(piece) for each in with_inner(self.all) for piece in pieces)
+        return list({id(state): state for state in states if state}.values())
+
+    def follow_masters(self, slots: Iterable[Slot]) -> None:
+        """After these slots' units have been given other tensors as masters."""
+        for slot in slots:
+            if slot in self.pieces:
+                _RAW_DATA.__set__(self.pieces[slot], self._master(slot))
+
+    def new_state(self, numel: int, dtype: torch.dtype) -> Tensor:
+        if self.store and numel * dtype.itemsize >= stores.SMALLEST:
+            return self.store.empty(numel, dtype)
+        return torch.empty(numel, dtype=dtype, device=self._mesh.device)
+
+    def on_device(self, tensor: Tensor) -> Tensor:
+        """Unless it is offloaded."""
+        return tensor if self.store and self.store.holds(tensor) else tensor.to(self._mesh.device)
+
+    def step(self, used: list[Slot], divisor: float | Tensor, seed: int) -> None:
         """Update the masters with the reduced gradients over `divisor`."""
         mine = [slot for slot in used if slot in self.pieces and slot.own_numel]
         self._versions = []  # should this fail half-way, the weights still follow the masters
         try:
             for piece in self.pieces.values():
                 piece.__class__ = nn.Parameter  # optimizers take their fast paths for this class
-            self.widen_masters({slot.unit for slot in used})
             self.joined.refresh(mine)
             for slot in mine:
                 self.pieces[slot].grad = self._gradient(slot)
@@ -189,16 +222,19 @@ class Optimizers:
             optimizer.state.clear()
         self.pieces, self._slots, self._owners, self.all = {}, {}, {}, []
         self.joined.masters.clear()
+        self.store = None
 
-    def _step(self, optimizer: optim.Optimizer, slots: list[Slot], divisor: float) -> None:
+    def _step(self, optimizer: optim.Optimizer, slots: list[Slot], divisor: float | Tensor) -> None:
         pieces = [self.pieces[slot] for slot in slots]
         if _divides_in_kernel(optimizer):
-            scale = torch.full((), divisor, dtype=torch.float32, device=pieces[0].device)
-            optimizer.grad_scale = scale  # type: ignore[attr-defined]
-            optimizer.step()
-            del optimizer.grad_scale  # type: ignore[attr-defined]
+            if isinstance(divisor, Tensor):
+                scaling = {"grad_scale": divisor, "found_inf": (~divisor.isfinite()).float()}
+            else:
+                scaling = {"grad_scale": pieces[0].new_full((), divisor, dtype=torch.float32)}
+            with swapped([(vars(optimizer), name, value) for name, value in scaling.items()]):
+                optimizer.step()
             return
-        torch._foreach_div_([piece.grad for piece in pieces], divisor)  # type: ignore[misc]
+        torch._foreach_div_([piece.grad for piece in pieces], divisor)  # type: ignore[misc,arg-type]
         addresses = [piece.data_ptr() for piece in pieces]
         optimizer.step()
         for slot, piece, address in zip(slots, pieces, addresses, strict=True):
@@ -268,23 +304,26 @@ class Optimizers:
                 yield key, value
             elif key in ("step", "mu_product", "eta", "mu") and not value.dim():
                 on_device = any(g.get("fused") for g in self._owners[slot].param_groups)
-                yield key, value.to(unit.master.device) if on_device else value
+                yield key, value.to(self._mesh.device) if on_device else value
             elif value.shape == record.shape and value.is_floating_point():
-                shard = unit.master.new_empty(record.numel, dtype=unit.wide_dtype)
+                shard = torch.empty(record.numel, dtype=unit.wide_dtype, device=self._mesh.device)
                 record.shaped(shard).copy_(value)
                 whole = slot.own_numel and not is_elementwise(self._owners[slot])
                 yield key, record.shaped(shard) if whole else slot.part_of(shard)[slot.own].clone()
             else:
-                yield key, value.to(unit.master.device)
+                yield key, value.to(self._mesh.device)
 
     def widen_masters(self, units: Iterable[Unit]) -> None:
         """A unit that was frozen in 16 bits gets fp32 masters when it first trains."""
         for unit in units:
             if unit.master.dtype != unit.wide_dtype:
-                unit.master = unit.master.to(unit.wide_dtype)
-                for slot in unit.slots:
-                    if slot in self.pieces:
-                        _RAW_DATA.__set__(self.pieces[slot], self._master(slot))
+                if self.store and self.store.holds(unit.master):
+                    wide = self.store.empty(unit.shard_numel, unit.wide_dtype)
+                    self.store.settle()
+                    unit.master = wide.copy_(unit.master)
+                else:
+                    unit.master = unit.master.to(unit.wide_dtype)
+                self.follow_masters(unit.slots)
 
     def _refuse_stray_step(self, *_: Any) -> None:
         raise ShoalError("An engine has taken this optimizer; call engine.step() instead.")

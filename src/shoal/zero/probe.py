@@ -11,25 +11,28 @@ import torch
 from torch import Tensor, nn, optim
 
 from shoal.errors import ConfigError
+from shoal.zero.counts import Counts
 
 _STEPS = 12
 
 
-def check_separable(optimizer: optim.Optimizer) -> None:
+def check_separable(optimizer: optim.Optimizer, in_parts: bool) -> None:
+    """`in_parts`: a step will be several calls, as it is for offloaded state."""
     if type(optimizer).__module__.startswith("torch.optim."):
         return
     try:
-        alone, in_company = (_train_miniature(optimizer, company) for company in (False, True))
+        alone = _train_miniature(optimizer, company=False, in_parts=False)
+        others = [_train_miniature(optimizer, True, each) for each in {False, in_parts}]
     except Exception:  # one that needs real shapes shows nothing either way
         return
-    if not torch.allclose(alone, in_company, rtol=1e-4, atol=0, equal_nan=True):
+    if not all(torch.allclose(alone, each, rtol=1e-4, atol=0, equal_nan=True) for each in others):
         raise ConfigError(
             f"{type(optimizer).__name__}'s update of one parameter depends on the others, so its "
-            "state cannot be sharded. Use Config(zero=0), with neither `pipeline` nor `tensor`."
+            "state cannot be divided. Use Config(zero=0), with no pipeline, tensor or offload."
         )
 
 
-def _train_miniature(optimizer: optim.Optimizer, company: bool) -> Tensor:
+def _train_miniature(optimizer: optim.Optimizer, company: bool, in_parts: bool) -> Tensor:
     """How far the first parameter moves, with or without gradients for the others."""
     originals = [each for group in optimizer.param_groups for each in group["params"]]
     generator = torch.Generator().manual_seed(0)
@@ -60,5 +63,10 @@ def _train_miniature(optimizer: optim.Optimizer, company: bool) -> Tensor:
                 noise = torch.randn(small[index].shape, generator=generator)
                 small[index].grad = (gradients[index] + 0.3 * noise) * (1 + index % 3)
             torch.default_generator.manual_seed(step)
-            miniature.step()
+            counts, held_back = Counts([miniature]), [tiny.grad for tiny in small]
+            for call in (small[:1], small[1:]) if in_parts else (small,):
+                for tiny, gradient in zip(small, held_back, strict=True):
+                    tiny.grad = gradient if any(tiny is each for each in call) else None
+                with counts.one_call():
+                    miniature.step()
     return small[0].detach() - start

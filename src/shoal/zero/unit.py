@@ -15,6 +15,8 @@ from shoal.comm.mesh import Mesh
 from shoal.geometry import Bounds, boxes, sliced_layout, whole_layout, within
 from shoal.structure import Record
 
+_NORM_PIECE = 1 << 18  # the CPU kernel sums in fp32, and drifts over longer runs
+
 
 @dataclass(eq=False)
 class Slot:
@@ -104,7 +106,11 @@ class Unit:
     slots: list[Slot] = field(default_factory=list, repr=False)
     master: Tensor = field(init=False, repr=False)  # this rank's shard of the true values
     weights: Tensor | None = field(default=None, repr=False)  # all of them, while present
+    shard: Tensor | None = field(default=None, repr=False)  # of them, if the master is offloaded
     gradient: Tensor | None = field(default=None, repr=False)  # this rank's shard, reduced
+    square: Tensor | float | None = field(
+        default=None, repr=False
+    )  # its squared norm, while offloaded
 
     @property
     def numel(self) -> int:
@@ -148,6 +154,15 @@ def assemble(unit: Unit, whole: Tensor, bounds: Bounds, mesh: Mesh, far: bool = 
         mesh.shards.gather(whole, bounds)
     if far and len(unit.holders) < mesh.pipeline.size:
         mesh.pipeline.broadcast(whole, unit.holders[0])
+
+
+def squared_norm(slots: list[Slot], share: slice = slice(None)) -> Tensor | float:
+    """Of this rank's reduced gradients, or of a `share` of their pieces."""
+    pieces = [slot.of_shard(slot.unit.gradient) for slot in slots]  # type: ignore[arg-type]
+    if pieces and pieces[0].is_cpu:
+        pieces = [part for piece in pieces for part in piece.split(_NORM_PIECE)]
+    pieces = pieces[share]
+    return torch.stack(torch._foreach_norm(pieces)).double().square().sum() if pieces else 0.0
 
 
 def note_changed(slots: list[Slot]) -> None:

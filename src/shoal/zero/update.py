@@ -4,7 +4,8 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import groupby, zip_longest
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,15 +13,18 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
 from torch.optim.lr_scheduler import LRScheduler
 
+from shoal.comm.lane import read_later
 from shoal.comm.mesh import Mesh
 from shoal.comm.roll import agreed
 from shoal.config import Config
 from shoal.errors import MismatchError, NonFiniteError, ShoalError, by_rank, listing
-from shoal.zero.optimizers import Optimizers
+from shoal.zero.counts import Counts
+from shoal.zero.offload import Parcels
+from shoal.zero.optimizers import Optimizers, is_elementwise
 from shoal.zero.parameter import Custody
-from shoal.zero.unit import Slot, note_changed
+from shoal.zero.unit import Slot, Unit, note_changed, squared_norm
 
-_NORM_PIECE = 1 << 18  # the CPU kernel sums in fp32, and drifts over longer runs
+_unit_of = attrgetter("unit")
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,11 @@ class Updater:
         self._model, self._optimizers, self._schedulers = model, optimizers, schedulers
         self._weights, self._accumulation = custody.weights, custody.accumulation
         self._mesh, self._config = mesh, config
+        self._parcels = optimizers.store and Parcels(optimizers.store, optimizers)
         self.statistics = _Statistics(model)
+
+    def close(self) -> None:
+        self._parcels = None
 
     def progress(self) -> dict[str, Any]:
         scale = self._accumulation.scale
@@ -72,7 +80,13 @@ class Updater:
         if totals.weight and not totals.used:
             raise agreed(ShoalError("The loss depends on no trainable parameter of this model."))
         divisor = self._accumulation.divisor(totals)
-        square, loss_sum = self._sum_over_ranks(totals.used)
+        sums = self._sum_over_ranks(totals.used)
+        read_sums = read_later(sums)
+        # With the update in its queue, a GPU has work while the host learns the norm.
+        ahead = self._mesh.lane.overlaps and self._optimizers.can_skip and not self._parcels
+        if ahead and totals.weight:
+            self._update(totals.used, self._clipped(sums[0].sqrt() / divisor, divisor).float())
+        square, loss_sum = read_sums()
         norm = math.sqrt(square) / divisor
         overflowed = not math.isfinite(norm)
         skipped = overflowed or not totals.weight
@@ -80,7 +94,15 @@ class Updater:
             self.statistics.repair()
             self._count_skip(totals.used, overflowed)
         else:
-            self._update(totals.used, divisor * self._clipping(norm))
+            if not ahead:
+                clipped = self._clipped(
+                    torch.tensor(norm, dtype=torch.float64, device="cpu"), divisor
+                )
+                self._update(totals.used, float(clipped))
+            for scheduler in self._schedulers:
+                scheduler.step()
+            self.statistics.remember()
+            self.skipped_in_a_row = 0
         if self._accumulation.scale is not None and totals.weight:
             self._accumulation.scale.update(overflowed)
         self._accumulation.clear()
@@ -91,34 +113,45 @@ class Updater:
         loss = loss_sum / totals.weight if totals.weight else math.nan
         return StepResult(torch.tensor(loss), torch.tensor(norm), rate, skipped)
 
-    def _clipping(self, norm: float) -> float:
-        limit = self._config.clip_norm
-        return 1.0 if limit is None else max(1.0, (norm + 1e-6) / limit)  # as clip_grad_norm_
+    def _clipped(self, norm: Tensor, divisor: float) -> Tensor:
+        """The divisor that also clips, as clip_grad_norm_ does. Not finite if the norm is not."""
+        return divisor * ((norm + 1e-6) / (self._config.clip_norm or math.inf)).clamp(min=1)
 
-    def _update(self, used: list[Slot], divisor: float) -> None:
-        self._weights.release_all()
-        self._optimizers.step(used, divisor, seed=self.steps)
-        self._accumulation.gradients.copies.align_masters(self._optimizers.unknown_units(used))
-        self._weights.publish(dict.fromkeys(slot.unit for slot in used))
-        self._optimizers.note_published()
+    def _update(self, used: list[Slot], divisor: float | Tensor) -> None:
+        optimizers, units = self._optimizers, list(dict.fromkeys(slot.unit for slot in used))
+        self._weights.stand_still()
+        optimizers.widen_masters(units)
+        unknown = [each for each in optimizers.all if self._parcels and not is_elementwise(each)]
+        counts, by_unit = Counts(unknown), {u: [*slots] for u, slots in groupby(used, _unit_of)}
+
+        def update(some: list[Unit]) -> None:
+            slots = [slot for unit in some for slot in by_unit[unit]]
+            with counts.one_call():
+                optimizers.step(
+                    slots, divisor, seed=self.steps + sum(u.index << 32 for u in some[:1])
+                )
+            self._accumulation.gradients.copies.align_masters(optimizers.unknown_units(slots))
+            self._weights.cast(some)
+
+        self._parcels.update(units, update) if self._parcels else update(units)
+        self._weights.spread(units)
+        optimizers.note_published()
         note_changed(used)
-        for scheduler in self._schedulers:
-            scheduler.step()
-        self.statistics.remember()
-        self.skipped_in_a_row = 0
 
-    def _sum_over_ranks(self, used: list[Slot]) -> list[float]:
+    def _sum_over_ranks(self, used: list[Slot]) -> Tensor:
         """The squared norm of the reduced sums, and the weighted sum of the losses."""
-        sums = self._mesh.world.empty(2, torch.float64).zero_()
+        mesh, replicas = self._mesh, self._mesh.replicas
+        counted = [slot for slot in used if slot.unit.is_first_copy(mesh)]
+        sums = mesh.world.empty(2, torch.float64).zero_()
         sums[1] = self._accumulation.loss_sum
-        pieces = [_own_gradient(slot) for slot in used if slot.unit.is_first_copy(self._mesh)]
-        if sums.is_cpu:
-            pieces = [part for piece in pieces for part in piece.split(_NORM_PIECE)]
-        replicas = self._mesh.replicas  # they hold the same sums, so each measures a share
-        if pieces := pieces[replicas.rank :: replicas.size]:
-            sums[0] = torch.stack(torch._foreach_norm(pieces)).double().square().sum()
-        self._mesh.world.all_reduce(sums)
-        return sums.tolist()
+        # Replicas hold the same sums, so each measures a share.
+        share = slice(replicas.rank, None, replicas.size)
+        sums[0] += squared_norm([slot for slot in counted if slot.unit.square is None], share)
+        offloaded = dict.fromkeys(slot.unit for slot in counted if slot.unit.square is not None)
+        for unit in list(offloaded)[share]:
+            sums[0] += unit.square  # type: ignore[arg-type]
+        mesh.world.all_reduce(sums)
+        return sums
 
     def _count_skip(self, used: list[Slot], overflowed: bool) -> None:
         self.skipped_in_a_row += 1
@@ -126,8 +159,9 @@ class Updater:
             return
         cause = "Every loss had weight 0; check the labels."
         if overflowed:
+            self._weights.stand_still()
             here = (slot for slot in used if slot.unit.is_here)
-            mine = [slot.index for slot in here if not _own_gradient(slot).norm().isfinite()]
+            mine = [slot.index for slot in here if not math.isfinite(squared_norm([slot]))]
             indices = sorted({index for each in self._mesh.roll.share_json(mine) for index in each})
             names = listing(self._weights.slots[index].record.name for index in indices)
             cause = f"Gradients are not finite: {names}. Check the data, the loss and the rate."
@@ -169,11 +203,6 @@ class Updater:
                 )
             )
         return settings[0]["lr"]
-
-
-def _own_gradient(slot: Slot) -> Tensor:
-    assert slot.unit.gradient is not None
-    return slot.of_shard(slot.unit.gradient)
 
 
 class _Statistics:

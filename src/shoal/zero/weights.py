@@ -14,7 +14,9 @@ from torch import Tensor
 from shoal.comm.lane import Wait
 from shoal.comm.mesh import Mesh
 from shoal.comm.roll import Entry
+from shoal.config import Config
 from shoal.structure import ROOT
+from shoal.zero.store import Store
 from shoal.zero.unit import Slot, Unit, assemble, point_at
 
 _FETCH = "a read of another stage's weight"
@@ -27,13 +29,15 @@ def in_backward() -> bool:
 
 
 class Weights:
-    def __init__(self, units: list[Unit], mesh: Mesh, sharded: bool) -> None:
+    def __init__(self, units: list[Unit], mesh: Mesh, config: Config, store: Store | None) -> None:
+        sharded, everything = config.zero == 3, config.offload == "all"
+        self.store = store
         self.units = units
         self.slots = [slot for unit in units for slot in unit.slots]
         self.generation = 0  # goes up whenever a value changes
         self._mesh = mesh
         self.lent = False  # inside `gathered`, the parameters point at copies of the masters
-        self._one_copy = mesh.shards.shares_memory
+        self._one_copy = mesh.shards.shares_memory and not everything
         self._pinned = False
         self._absent = {
             dtype: self._new(1, dtype).fill_(torch.nan if dtype.is_floating_point else 0)[0]
@@ -53,6 +57,10 @@ class Weights:
                 unit.weights = make(unit.numel, unit.dtype)
             if unit.weights is not None and unit.master_dtype == unit.dtype:
                 unit.master = unit.weights[unit.own]
+            elif store and unit.shard_numel and (everything or unit.master_dtype != unit.dtype):
+                unit.master = store.empty(unit.shard_numel, unit.master_dtype)
+                if unit.comes_and_goes and not everything:
+                    unit.shard = self._new(unit.shard_numel, unit.dtype)
             else:
                 unit.master = self._new(unit.shard_numel, unit.master_dtype)
         mesh.roll.servers["gather"] = self._serve_gather
@@ -90,12 +98,13 @@ class Weights:
             self._request(unit)
             self._arrivals.pop(unit, lambda: None)()
         successor = self._successors.get((in_backward(), self._previous))
-        if self._mesh.lane.overlaps and successor is not None:
-            if successor not in self._recent:
-                self._recent.append(successor)
-            for unit in self._blocks[successor]:
-                if unit.is_here:
-                    self._request(unit)
+        for unit in self._blocks[successor] if successor is not None else ():
+            if unit.is_here and self._mesh.lane.overlaps:
+                if unit.block not in self._recent:
+                    self._recent.append(unit.block)
+                self._request(unit)
+            elif self.store and unit.weights is None and self._is_fetched(unit):
+                self.store.prefetch(unit.master)
 
     def keep(self, wanted: bool) -> None:
         """Keep all that is gathered from now on, or let it all go."""
@@ -112,6 +121,7 @@ class Weights:
         """A parameter's true values, flat and whole. All ranks must have agreed to this."""
         values = self._new(slot.part.numel, slot.unit.master.dtype)
         values[slot.own] = slot.of_shard(slot.unit.master)
+        self._rest(slot.unit)
         assemble(slot.unit, values, slot.bounds, self._mesh, far)
         return slot.joined(values, self._mesh).to(slot.unit.wide_dtype)
 
@@ -126,28 +136,47 @@ class Weights:
     def write(self, slot: Slot, values: Tensor, source: int = 0) -> None:
         """Make rank `source`'s flat values the true ones. All ranks must have agreed to this."""
         self._mesh.world.broadcast(values, source)
-        self.store(slot, values)
+        self.set(slot, values)
 
-    def store(self, slot: Slot, values: Tensor) -> None:
+    def set(self, slot: Slot, values: Tensor) -> None:
         """Like `write`, for values that every rank has. Call `changed` afterwards."""
-        self.release_all()
+        self.stand_still()
         unit, values = slot.unit, slot.part_of(values)
         slot.changes += 1
         # Through `.data`, since a master's version counter tells of edits by its optimizer.
         slot.of_shard(unit.master.data).copy_(values[slot.own])
+        self._rest(unit)
+        if unit.shard is not None:
+            slot.of_shard(unit.shard).copy_(values[slot.own])
         if unit.weights is not None:
             mine = slot.own if self._one_copy else slice(None)
             slot.of_whole(unit.weights.data)[mine] = values[mine].to(unit.master.dtype)
 
-    def publish(self, units: Iterable[Unit]) -> None:
+    def publish(self, units: Collection[Unit]) -> None:
         """Bring the weights up to date with these units' masters."""
+        self.cast(units)
+        self.spread(units)
+
+    def cast(self, units: Iterable[Unit]) -> None:
+        """This rank's part of publishing."""
         for unit in units:
-            if unit.weights is not None and not unit.comes_and_goes:
-                if unit.master.dtype != unit.dtype:
-                    unit.weights[unit.own] = unit.master
-                if not self._one_copy:
-                    self._mesh.shards.gather(unit.weights, unit.bounds)
+            resident = unit.weights is not None and not unit.comes_and_goes
+            target = unit.weights[unit.own] if resident else unit.shard  # type: ignore[index]
+            if target is not None and unit.master.dtype != unit.dtype:
+                target.copy_(unit.master)
+
+    def spread(self, units: Iterable[Unit]) -> None:
+        """The rest of it."""
+        for unit in units:
+            if unit.weights is not None and not unit.comes_and_goes and not self._one_copy:
+                self._mesh.shards.gather(unit.weights, unit.bounds)
         self.changed()
+
+    def stand_still(self) -> None:
+        """Before a master is written: no copy of its old values is kept, or on its way."""
+        self.release_all()
+        if self.store:
+            self.store.settle()
 
     def changed(self) -> None:
         self.generation += 1
@@ -156,9 +185,16 @@ class Weights:
 
     def close(self) -> None:
         for unit in self.units:
-            unit.weights, unit.master = None, self._new(0, unit.master_dtype)
+            unit.weights, unit.shard, unit.master = None, None, self._new(0, unit.master_dtype)
             unit.comes_and_goes = False
-        self.units, self._absent = [], {}
+        self.units, self._absent, self.store = [], {}, None
+
+    def _rest(self, unit: Unit) -> None:
+        if self.store:
+            self.store.rest(unit.master)
+
+    def _is_fetched(self, unit: Unit) -> bool:
+        return bool(self.store and unit.shard is None and self.store.holds(unit.master))
 
     def _new(self, numel: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(numel, dtype=dtype, device=self._mesh.device)
@@ -190,9 +226,12 @@ class Weights:
         if not (unit := self.units[request.subject]).is_here:
             return
         weights = self._mesh.shards.empty(unit.numel, unit.dtype)
+        fetch = self.store.fetch(unit.master) if self.store and self._is_fetched(unit) else None
 
         def gather() -> None:
-            weights[unit.own] = unit.master
+            weights[unit.own] = (
+                fetch() if fetch else unit.master if unit.shard is None else unit.shard
+            )
             self._mesh.shards.gather(weights, unit.bounds)
 
         arrival = self._mesh.lane.run(gather)
