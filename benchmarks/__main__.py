@@ -74,8 +74,7 @@ def run(key: str, options: argparse.Namespace) -> None:
         for name in names * options.rounds:
             job = (key, name, model, precision, options.clip_norm, options.steps)
             runs[name].append(shoal.launch(measure, ranks, *job)[0])
-        tokens = WORKLOADS[model].rows * WORKLOADS[model].length
-        print(f"\n### {key}: {model}, {precision}, {ranks} ranks, {tokens} tokens a data rank\n")
+        print(f"\n### {key}: {model}, {precision}, {ranks} ranks\n")
         print(table(runs, suite.contenders), flush=True)
 
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import shoal
 from benchmarks.contenders import Setting, accommodate_peers, adamw, deepspeed_engine, fully_sharded
-from benchmarks.workloads import WORKLOADS, next_token_loss
+from benchmarks.workloads import WORKLOADS, loss_of
 
 SETTING = Setting(WORKLOADS["gpt"], "bf16", None, torch.device("cpu"))
 Wait = Callable[[], object]
@@ -24,13 +24,13 @@ Contender = tuple[Callable[[Path], Wait], Callable[[Path], object]]  # save, and
 
 def _shoal(model: torch.nn.Module, batch: torch.Tensor) -> Contender:
     engine = shoal.Engine(model, adamw(model), shoal.Config(zero=3, precision="bf16", device="cpu"))
-    engine.train_step(batch, next_token_loss)
+    engine.train_step(batch, loss_of)
     return lambda folder: engine.save(folder).result, engine.load
 
 
 def _deepspeed(model: torch.nn.Module, batch: torch.Tensor) -> Contender:
     engine = deepspeed_engine(model, SETTING, stage=3)
-    engine.backward(next_token_loss(engine, batch))
+    engine.backward(loss_of(engine, batch))
     engine.step()
 
     def save(folder: Path) -> Wait:
@@ -45,7 +45,7 @@ def _dcp(model: torch.nn.Module, batch: torch.Tensor) -> Contender:
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
     optimizer = adamw(fully_sharded(model, SETTING, reshard=True))
-    next_token_loss(model, batch).backward()
+    loss_of(model, batch).backward()
     optimizer.step()
     optimizer.zero_grad()
     group = dist.new_group(backend="gloo")  # its thread must not share the ranks' own

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from benchmarks.workloads import Workload, next_token_loss
+from benchmarks.workloads import Workload, loss_of
 
 Step = Callable[[Tensor], Tensor]
 
@@ -51,7 +51,7 @@ def plain_loop(
     model: nn.Module,
     setting: Setting,
     autocast: bool,
-    loss_fn: Callable[..., Tensor] = next_token_loss,
+    loss_fn: Callable[..., Tensor] = loss_of,
 ) -> Step:
     optimizer = adamw(model)
 
@@ -73,7 +73,7 @@ def _floor(model: nn.Module, setting: Setting) -> Step:
 
     def step(batch: Tensor) -> Tensor:
         model.zero_grad()
-        loss = next_token_loss(model, batch)
+        loss = loss_of(model, batch)
         loss.backward()
         return loss.detach()
 
@@ -91,9 +91,11 @@ def fully_sharded(model: nn.Module, setting: Setting, reshard: bool, **more: Any
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+    model.to(memory_format=torch.contiguous_format)  # FSDP2 refuses weights in any other
     mesh = init_device_mesh(setting.device.type, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(torch.bfloat16 if setting.precision == "bf16" else None)
-    for block in model.get_submodule(setting.workload.blocks).children():
+    blocks = model.get_submodule(setting.workload.blocks).children()
+    for block in blocks if setting.workload.blocks else ():
         fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard, **more)
     # Backward needs the root's weights at once, so resharding them would only cost time.
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False, **more)
@@ -131,7 +133,7 @@ def deepspeed_step(model: nn.Module, setting: Setting, stage: int, **more: Any) 
 
 def deepspeed_loop(engine: Any) -> Step:
     def step(batch: Tensor) -> Tensor:
-        loss = next_token_loss(engine, batch)
+        loss = loss_of(engine, batch)
         engine.backward(loss)
         engine.step()
         return loss.detach()
@@ -146,7 +148,21 @@ def shoal_step(model: nn.Module, setting: Setting, **options: Any) -> Step:
     engine = shoal.Engine(
         model, torch.optim.AdamW(model.parameters(), lr=1e-4), shoal.Config(**options)
     )
-    return lambda batch: engine.train_step(batch, next_token_loss).loss
+    return lambda batch: engine.train_step(batch, loss_of).loss
+
+
+def _gem_miner(model: nn.Module, setting: Setting) -> Step:
+    """As in the middle of its search, with some scores frozen out."""
+    import shoal
+
+    search = shoal.sparse.GemMiner(model, density=0.5, steps=10**6, rounds=10**3)
+    optimizer = torch.optim.AdamW(search.scores, lr=1e-4)
+    engine = shoal.Engine(model, optimizer, shoal.Config(zero=0, precision=setting.precision))
+    search.attach(engine)
+    with engine.shards(search.scores) as shards:
+        for shard in shards:
+            shard.mask(shard.values > 0.1)
+    return lambda batch: engine.train_step(batch, loss_of).loss
 
 
 CONTENDERS = {
@@ -168,3 +184,7 @@ for _stage in (0, 1, 2, 3):
         CONTENDERS[f"shoal-{_stage}{_suffix}"] = Contender(
             partial(shoal_step, zero=_stage, **_options), f"{_stage}"
         )
+ON_IMAGES = {
+    name: CONTENDERS[name]
+    for name in ("floor", "ddp", "shoal-0", "fsdp2-reshard", "deepspeed-3", "shoal-3")
+} | {"shoal-0-gem-miner": Contender(_gem_miner, "0")}

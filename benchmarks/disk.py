@@ -18,7 +18,7 @@ import psutil
 import torch
 
 import shoal
-from benchmarks.workloads import next_token_loss
+from benchmarks.workloads import loss_of
 from shoal.demo.model import GPT
 
 VOCABULARY, LENGTH, PIECE = 4096, 128, 32 << 20
@@ -69,7 +69,7 @@ def main() -> None:
 
     def step_seconds(engine: shoal.Engine, rows: int, times: int) -> float:
         batch = torch.randint(VOCABULARY, (rows, LENGTH + 1))
-        return seconds_of(lambda: engine.train_step(batch, next_token_loss), times)
+        return seconds_of(lambda: engine.train_step(batch, loss_of), times)
 
     process, steps = psutil.Process(), {}
     with engine_of(options.depth, offload="all", offload_dir=options.folder) as engine:

@@ -40,7 +40,7 @@ def _sampling(pids: list[int], samples: list[int]) -> Iterator[None]:
     done = threading.Event()
 
     def sample() -> None:
-        while dist.get_rank() == 0 and not done.wait(0.01):
+        while dist.get_rank() == 0 and not torch.cuda.is_available() and not done.wait(0.01):
             samples.append(_pss_bytes(pids))
 
     thread = threading.Thread(target=sample)

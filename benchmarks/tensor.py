@@ -16,7 +16,7 @@ from benchmarks.contenders import (
     fsdp2_step,
     shoal_step,
 )
-from benchmarks.workloads import next_token_loss
+from benchmarks.workloads import loss_of
 
 
 def _torch(model: nn.Module, setting: Setting, vocabulary: bool) -> Step:
@@ -44,7 +44,7 @@ def _torch(model: nn.Module, setting: Setting, vocabulary: bool) -> Step:
                 logits = model(batch[:, :-1]).logits
                 loss = F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
             else:
-                loss = next_token_loss(model, batch)
+                loss = loss_of(model, batch)
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -7,8 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from examples.mnist import Net
 from shoal.demo.model import GPT
-from shoal.losses import causal_lm
+from shoal.losses import causal_lm, classification
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,24 @@ class Workload:
         return torch.randint(self.vocabulary, (self.rows, self.length + 1), generator=generator)
 
 
-def next_token_loss(model: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
-    return causal_lm(model, tokens)[0]
+@dataclass(frozen=True)
+class ImageWorkload(Workload):
+    """`vocabulary` is the number of classes, and `length` the side of an image."""
+
+    channels: int = 3
+
+    def batch(self, step: int, rank: int) -> Tensor:
+        generator = torch.Generator().manual_seed(step * 1000 + rank)
+        pixels = torch.randn(
+            self.rows, self.length, self.length, self.channels, generator=generator
+        )
+        return pixels.permute(0, 3, 1, 2)
+
+
+def loss_of(model: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+    if not batch.is_floating_point():
+        return causal_lm(model, batch)[0]
+    return classification(model, (batch, torch.arange(len(batch), device=batch.device) % 10))[0]
 
 
 def _gpt() -> nn.Module:
@@ -48,12 +65,27 @@ def _llama(vocabulary: int, width: int, inner: int, depth: int, device: str = "c
         return LlamaForCausalLM(config)
 
 
+def _resnet18() -> nn.Module:
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    sizes = {"hidden_sizes": [64, 128, 256, 512], "depths": [2, 2, 2, 2], "num_labels": 1000}
+    model = ResNetForImageClassification(ResNetConfig(layer_type="basic", **sizes))
+    return model.to(memory_format=torch.channels_last)
+
+
+def _cnn() -> nn.Module:
+    return Net().to(memory_format=torch.channels_last)
+
+
 _NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}  # as in pretraining
 _SMALL = partial(_llama, 8192, 512, 1376, 8)
 _LARGE = partial(_llama, 32000, 2048, 5632, 27)
 _LARGEST = partial(_llama, 32000, 4096, 11008, 32, "meta")
 
 WORKLOADS = {
+    "cnn": ImageWorkload(_cnn, "", vocabulary=10, rows=32, length=28, channels=1),
+    "resnet18": ImageWorkload(_resnet18, "resnet.encoder.stages", 1000, rows=8, length=224),
+    "resnet18-small": ImageWorkload(_resnet18, "resnet.encoder.stages", 1000, rows=64, length=32),
     "llama": Workload(_SMALL, "model.layers", vocabulary=8192, rows=2, length=128),
     "llama-4x512": Workload(_SMALL, "model.layers", vocabulary=8192, rows=4, length=512),
     "gpt": Workload(_gpt, "blocks", vocabulary=16384, rows=2, length=128),

@@ -24,14 +24,14 @@ DOWNLOADS = Path("data/mnist")
 
 
 class Net(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, classes: int = 10, channels: int = 1, size: int = 28) -> None:
         super().__init__()
-        self.conv1 = nn.Conv2d(1, 32, 3)
+        self.conv1 = nn.Conv2d(channels, 32, 3)
         self.conv2 = nn.Conv2d(32, 64, 3)
         self.dropout1 = nn.Dropout(0.25)
-        self.fc1 = nn.Linear(64 * 12 * 12, 128)
+        self.fc1 = nn.Linear(64 * ((size - 4) // 2) ** 2, 128)
         self.dropout2 = nn.Dropout(0.5)
-        self.fc2 = nn.Linear(128, 10)
+        self.fc2 = nn.Linear(128, classes)
 
     def forward(self, images: Tensor) -> Tensor:
         features = F.relu(self.conv2(F.relu(self.conv1(images))))

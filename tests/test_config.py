@@ -30,6 +30,7 @@ import shoal
         {"sequence_parallel": True},
         {"recompute": "all"},
         {"recompute": 0},
+        {"average": 1},
         {"partition_activations": True},
         {"offload_activations": "yes"},
         {"offload": "all"},

@@ -50,6 +50,13 @@ def build(family, depth=3):
     )
 
 
+def resnet():
+    import transformers as hf
+
+    sizes = {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [2, 2]}
+    return hf.ResNetForImageClassification(hf.ResNetConfig(layer_type="basic", **sizes))
+
+
 def with_lora(model, **options):
     import peft
 

@@ -7,19 +7,19 @@ from shoal.config import Config
 from shoal.errors import ShoalError
 
 if TYPE_CHECKING:
-    from shoal import losses
+    from shoal import losses, sparse
     from shoal.engine import Engine, StepResult
     from shoal.launcher import launch
 
-__all__ = ["Config", "Engine", "ShoalError", "StepResult", "launch", "losses"]
+__all__ = ["Config", "Engine", "ShoalError", "StepResult", "launch", "losses", "sparse"]
 
 # These import torch, which takes seconds that `shoal --help` should not.
 _HOMES = {"Engine": "engine", "StepResult": "engine", "launch": "launcher"}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "losses":
-        return import_module("shoal.losses")
+    if name in ("images", "losses", "sparse"):
+        return import_module(f"shoal.{name}")
     if name in _HOMES:
         return getattr(import_module(f"shoal.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'shoal' has no attribute {name!r}")

@@ -35,6 +35,7 @@ class Compiling:
         # A CUDA graph needs weights that stay in place, and one backward pass for each forward.
         layout = config.pipeline, config.tensor, config.recompute, config.offload_activations
         self._may_record = device.type == "cuda" and config.zero < 3 and layout == (1, 1, 0, 0)
+        self._may_record &= config.kernels == "auto"
 
     def install(self) -> list[Handle]:
         handles = [wrap_forward(block, partial(self._call, block)) for block in self._blocks]
@@ -50,7 +51,7 @@ class Compiling:
             # A cache's index and length would make each call a compilation of its own.
             if not is_held(next(block.parameters())) or any(map(is_cache, arguments)):
                 return forward(*args, **kwargs)
-            key = block, self._may_record and _is_launch_bound(block, arguments)
+            key = block, self._may_record and _suits_a_graph(block, arguments)
             if key not in self._compiled:
                 mode = "reduce-overhead" if key[1] else None
                 self._compiled[key] = torch.compile(forward, mode=mode)
@@ -58,10 +59,13 @@ class Compiling:
                 return self._compiled[key](*args, **kwargs)
 
 
-def _is_launch_bound(block: nn.Module, arguments: list[Any]) -> bool:
+def _suits_a_graph(block: nn.Module, arguments: list[Any]) -> bool:
     hidden = next((each for each in arguments if isinstance(each, Tensor)), None)
     # Without a backward pass to wait for, each graph would overwrite the last one's output.
     if hidden is None or not (hidden.requires_grad and torch.is_grad_enabled()):
+        return False
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    if hooks or getattr(block, "gradient_checkpointing", False):  # it will run again in backward
         return False
     weights = sum(parameter.numel() for parameter in block.parameters())
     return weights * hidden.shape[:-1].numel() < _LAUNCH_BOUND

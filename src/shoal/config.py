@@ -49,6 +49,8 @@ class Config:
     timeout: float = 600
     units: int | tuple[str | type, ...] | None = None
     keep_fp32: tuple[str | type, ...] = ()
+    sync_batch_norm: bool = False
+    average: float | None = None
     loss_scale: float | None = None
     max_skipped_steps: int = 20
     kernels: Literal["auto", "stock"] = "auto"
@@ -68,6 +70,8 @@ class Config:
         for name in ("clip_norm", "loss_scale"):
             value = getattr(self, name)
             self._require(name, value is None or _is_positive(value), "None or a number above 0")
+        decays = self.average is None or (_is_positive(self.average) and self.average < 1)
+        self._require("average", decays, "None, or a decay above 0 and below 1")
         self._require("timeout", _is_positive(self.timeout), "a number of seconds above 0")
         for name in ("keep_fp32", "every_stage"):
             self._normalise_selectors(name, "name patterns or module classes")

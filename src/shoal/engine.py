@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -15,6 +15,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from shoal import precision, structure
 from shoal.activations.blocks import Activations
 from shoal.agreement import check_ranks_agree
+from shoal.averaging import Average
+from shoal.batch_norm import SyncedNorms
 from shoal.comm.mesh import Mesh
 from shoal.comm.roll import agreed
 from shoal.comm.world import choose_device, join_world
@@ -36,11 +38,14 @@ from shoal.zero.fill import Initialiser, refuse_unset, share_buffers
 from shoal.zero.memory import Memory, measure_memory
 from shoal.zero.optimizers import owners_of
 from shoal.zero.sharding import Sharding
+from shoal.zero.shards import Shard, lend_shards
 from shoal.zero.update import StepResult, Updater
 
-__all__ = ["Engine", "StepResult"]
+__all__ = ["Engine", "Shard", "StepResult"]
 
 T = TypeVar("T")
+
+_NEED_LIVE_WEIGHTS = {"train_step", "backward", "step", "save", "load", "close"}
 
 # What a rank tells the others when they meet.
 _MASTERS_EDITED, _SAVE_FAILED, _HAS_LOSS, _TOLD_TO_STOP, _NEW_PASS = (1 << bit for bit in range(5))
@@ -91,12 +96,14 @@ class Engine:
                     "recompute, offload_activations and compile work on blocks, and the model has "
                     "none. Put its repeated modules in an nn.ModuleList or nn.Sequential."
                 )
+            norms = SyncedNorms(model, mesh, config)
             activations = Activations(blocks, mesh, config, setting, is_apart)
             self._sharding = Sharding(
                 model, records, optimizers, owners, mesh, config, init, cut.schedule.defers
             )
         self.rank, self.data_rank, self.data_size = mesh.rank, mesh.data_rank, mesh.data_size
         self.stages = cut.names()
+        self._splitting = splitting
         self._keeper_of = keeper_of = lambda module: mesh.first_of(cut.home_of(module))
         share_generators(mesh)
         self._custody = self._sharding.custody
@@ -104,7 +111,10 @@ class Engine:
             model, self._custody, self._sharding.optimizers, schedulers, mesh, config
         )
         compiling = Compiling(model, blocks, config, self.device, self._sharding.ordinary)
-        wrappers = compiling, splitting, activations, self._compute  # from the innermost out
+        self._custody.accumulation.before_backward = splitting.before_backward
+        norms.weight = lambda: self._custody.accumulation.gradients.multiple
+        norms.is_on = lambda: not self._custody.weights.lent
+        wrappers = norms, compiling, splitting, activations, self._compute  # the innermost first
         self._handles = [handle for each in wrappers for handle in each.install()]
         accumulation, keep_weights = self._custody.accumulation, self._custody.weights.keep
         self._runner = Runner(model, records, cut, mesh, self._run, accumulation, keep_weights)
@@ -113,6 +123,9 @@ class Engine:
             model, self._sharding, self._updater, schedulers, self._positions, mesh, keeper_of
         )
         self._closed = False
+        self._average = Average(model, config.average, self.shards) if config.average else None
+        if self._average:
+            self.attach("average", self._average)
         allocator.return_freed_memory()
         if self.device.type == "cpu":
             allocator.keep_freed_memory()
@@ -129,6 +142,7 @@ class Engine:
         """
         with self._training("train_step"):
             self._meet("train_step")
+            self._splitting.before_step()
             self._runner.train(split(batch, self.config.micro_batches), loss_fn)
             return self._step(by_hand=False)
 
@@ -236,6 +250,27 @@ class Engine:
         ):
             yield self.model
 
+    def averaged(self) -> AbstractContextManager[None]:
+        """Inside, the model has the moving average of its weights, to evaluate or export."""
+        if self._average is None:
+            raise ShoalError("averaged() needs a decay, as in Config(average=0.999).")
+        return self._average.swapped_in()
+
+    @contextmanager
+    def shards(self, parameters: Iterable[Tensor]) -> Iterator[list[Shard]]:
+        """This rank's own elements of each parameter, to read, set or mask."""
+        self._check_usable("shards")
+        with self._mesh.roll.together():
+            self._meet("shards")
+            with lend_shards(parameters, self._sharding, self._mesh) as shards:
+                yield shards
+
+    def attach(self, name: str, companion: object) -> None:
+        """Its `after_step(result)` follows each step, and checkpoints hold its `state_dict()`."""
+        if name in self._keeper.attached:
+            raise ConfigError(f"Something is attached as {name!r} already.")
+        self._keeper.attached[name] = companion
+
     def memory(self) -> Memory:
         """This rank's bytes of weights, gradients and optimizer state, and the unsharded total."""
         with self._collective("memory"):
@@ -294,6 +329,8 @@ class Engine:
             raise agreed(error)
         result = self._updater.step()
         self._positions.stepped()
+        for companion in self._keeper.attached.values():
+            getattr(companion, "after_step", lambda _: None)(result)
         if flags & _TOLD_TO_STOP:
             self._keeper.save_and_stop()
         return result
@@ -305,10 +342,14 @@ class Engine:
     def _check_usable(self, call: str) -> None:
         if call not in ("load", "close"):
             refuse_unset(self._sharding.unset)
+        if self._updater.is_torn and call not in ("load", "close"):
+            raise ShoalError(f"{call}() follows an update that was cut short; load a checkpoint.")
         if self._closed:
             raise ShoalError(f"{call}() was called on a closed engine.")
         if self._custody.weights.lent:
             raise ShoalError(f"{call}() cannot be called inside gathered().")
+        if self._average and self._average.in_place and call in _NEED_LIVE_WEIGHTS:
+            raise ShoalError(f"{call}() cannot be called inside averaged().")
 
     @contextmanager
     def _training(self, call: str) -> Iterator[None]:

@@ -22,6 +22,7 @@ def assign_dtypes(
     """Set each record's compute dtype. Under "fp32" a parameter computes as it came."""
     dtype = _DTYPES[config.precision]
     marked = {id(each) for group in select(model, config.keep_fp32, "keep_fp32") for each in group}
+    marked |= {id(each) for each in model.parameters() if vars(each).get("keep_fp32")}
     if dtype is not None:
         marked |= _marked_by_model(model, dtype)
     norms = {

@@ -125,6 +125,15 @@ def is_cache(value: object) -> bool:
     return hasattr(type(value), "get_seq_length")
 
 
+def has_cached(block: nn.Module, value: Any) -> bool:
+    """Whether it is a cache that may hold something of this block's."""
+    if not is_cache(value):
+        return False
+    indices = (getattr(module, "layer_idx", None) for module in block.modules())
+    index = next((each for each in indices if each is not None), None)
+    return index is None or value.get_seq_length(index) > 0
+
+
 def select(model: nn.Module, selectors: Sequence[str | type], option: str) -> list[list[Tensor]]:
     """The parameters of each module or parameter that a name pattern or a class picks."""
     members: list[tuple[str, nn.Module | Tensor]] = [
@@ -133,7 +142,7 @@ def select(model: nn.Module, selectors: Sequence[str | type], option: str) -> li
     ]
     for selector in selectors:
         if not any(_picks(selector, *member) for member in members):
-            raise ConfigError(f"Config({option}=...): {selector!r} matches nothing in the model.")
+            raise ConfigError(f"{option}=...: {selector!r} matches nothing in the model.")
     return [
         list(member.parameters()) if isinstance(member, nn.Module) else [member]
         for name, member in members

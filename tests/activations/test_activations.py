@@ -126,6 +126,26 @@ def test_training_equals_one_process(some_layout, mode):
     )
 
 
+class Dense(nn.Linear):
+    def forward(self, earlier):
+        return super().forward(sum(earlier)).tanh()
+
+
+class Growing(nn.ModuleList):
+    def forward(self, inputs):
+        earlier = [inputs]
+        for block in self:
+            earlier.append(block(earlier))
+        return earlier[-1][:, :3]
+
+
+def test_a_list_that_grows_is_used_as_it_was(pools):
+    def body():
+        Twins(config_of(recompute=True), lambda: Growing(Dense(5, 5) for _ in range(3))).train()
+
+    pools(2).run(body)
+
+
 def test_a_cache_from_an_earlier_pass_is_used_as_it_was(pools):
     def loss_fn(model, ids):
         cache = model(ids[:, :4], use_cache=True).past_key_values
@@ -230,11 +250,11 @@ def test_offloaded_activations_leave_and_return_in_time(pools, options):
 
         def poisoned(tensor, **options):
             result = real_empty(tensor, **options)
-            return result.fill_(torch.nan) if result.is_floating_point() else result
+            return result.fill_(255) if result.dtype == torch.uint8 else result  # NaN
 
-        def get(self, shelf, moved, real=Offload.get):
+        def get(self, shelf, moved, *view, real=Offload._get):
             fetched_late.append(moved.on_device is None)
-            return real(self, shelf, moved)
+            return real(self, shelf, moved, *view)
 
         def fetch(self, moved, real=Offload._fetch):
             returns.append(moved.on_device is None)
@@ -245,7 +265,7 @@ def test_offloaded_activations_leave_and_return_in_time(pools, options):
             mock.patch("shoal.comm.lane.lane_for", side_effect=lambda _: LateLane()),
             mock.patch("shoal.activations.offload._SMALLEST", 0),
             mock.patch("torch.empty_like", poisoned),
-            mock.patch.multiple(Offload, get=get, _fetch=fetch),
+            mock.patch.multiple(Offload, _get=get, _fetch=fetch),
         ):
             config = config_of(offload_activations=True, zero=0, **options)
             Twins(config, lively(lambda: build("gpt2", depth=5))).train(
@@ -254,6 +274,23 @@ def test_offloaded_activations_leave_and_return_in_time(pools, options):
         assert any(returns) and not any(fetched_late)
 
     pools(2).run(body)
+
+
+def test_offloaded_activations_free_their_memory(pools):
+    def body():
+        model = GPT(29, 8, width=12, depth=8, heads=2)
+        with mock.patch("shoal.comm.lane.lane_for", side_effect=lambda _: LateLane()):
+            engine = shoal.Engine(model, sgd(model), config_of(offload_activations=True))
+        saved = []
+        for block in model.blocks:
+            block.up.register_forward_hook(
+                lambda *call: saved.append(StorageWeakRef(call[2].untyped_storage()))
+            )
+        loss = causal_lm(model, tokens(0, 64))
+        assert [each.expired() for each in saved] == [True] * 6 + [False] * 2
+        engine.backward(*loss)
+
+    pools(1).run(body)
 
 
 def test_a_model_without_blocks_is_told():

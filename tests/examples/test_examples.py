@@ -1,4 +1,6 @@
+import csv
 import gzip
+import json
 import re
 import runpy
 import struct
@@ -8,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
+from safetensors.torch import load_file
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -90,3 +94,48 @@ def test_fine_tuning_follows_one_ranks_curve_and_lora_saves_an_adapter(tmp_path)
     assert curve(2) == pytest.approx(alone, abs=2e-4)
     assert curve(2, "--steps=8")[0] == pytest.approx(alone[-1], abs=2e-4)  # it resumes
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
+
+
+@pytest.fixture
+def image_folders(tmp_path):
+    """Three classes, by their colour. Validation lacks one."""
+    for split, classes, count in ("train", 3, 16), ("val", 2, 5):
+        for label, index in torch.cartesian_prod(
+            torch.arange(classes), torch.arange(count)
+        ).tolist():
+            pixels = torch.randint(100, (12, 12, 3), dtype=torch.uint8)
+            pixels[..., label] += 150
+            (folder := tmp_path / split / f"class {label}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels.numpy()).save(folder / f"{index}.jpg")
+    return tmp_path
+
+
+def test_imagenet_resumes_in_mid_epoch_to_the_same_result(image_folders):
+    options = ["--data=.", "--model=resnet20", "--size=8", "--epochs=4", "--batch-size=8", "--lr=1"]
+    options += ["--sync-batch-norm", "--average=0.5", "--workers=0", "--cache=cache"]
+    for more in (["--out=a", "--max-steps=9"], ["--out=a"], ["--out=b"]):
+        run(image_folders, 2, "imagenet.py", *options, *more)
+    resumed, unbroken = (
+        [row | {"images_per_second": 0} for row in csv.DictReader(path.read_text().splitlines())]
+        for path in sorted(image_folders.glob("?/results.csv"))
+    )
+    assert resumed == unbroken and len(resumed) == 4 and float(resumed[-1]["val_top1"]) == 1
+    assert list(image_folders.glob("a/tensorboard/events*"))
+
+
+def test_a_lottery_ticket_is_found_fine_tuned_and_written_as_plain_weights(image_folders, mnist):
+    options = ["--data=.", "--size=8", "--density=0.2", "--batch-size=8", "--epochs=3", "--out=out"]
+    run(image_folders, 2, "lottery_ticket.py", *options)
+    results = json.loads((image_folders / "out" / "results.json").read_text())
+    model = mnist["Net"](3, 3, 8)
+    model.load_state_dict(load_file(image_folders / "out" / "model.safetensors"))
+    kept = {
+        name: (model.get_submodule(name).weight != 0).double().mean().item()
+        for name in results["densities"]
+    }
+    assert (
+        kept == pytest.approx(results["densities"])
+        and (image_folders / "out" / "results.png").exists()
+    )
+    assert results["density"] == pytest.approx(0.2, abs=1e-4) and results["accuracy"] == 1
+    assert 0 <= results["accuracy_before_finetune"] <= 1

@@ -32,6 +32,10 @@ def test_training_equals_one_process_and_the_logits_never_exist(some_layout, pre
     some_layout.run(body, precision=precision)
 
 
+def scripted(logits):
+    return torch.jit.CompilationUnit("def cap(x):\n    return (x / 3).tanh()\n").cap(logits)
+
+
 class Then(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -41,7 +45,9 @@ class Then(nn.Module):
         return self.function(logits)
 
 
-@pytest.mark.parametrize("afterwards", [lambda x: x, torch.tanh, torch.relu_, Doubled.apply])
+@pytest.mark.parametrize(
+    "afterwards", [lambda x: x, torch.tanh, torch.relu_, Doubled.apply, scripted]
+)
 def test_a_bias_smoothing_and_a_model_that_goes_on_after_its_head(pools, afterwards):
     def make():
         return nn.Sequential(nn.Embedding(29, 3), nn.Linear(3, 29), Then(afterwards))

@@ -33,7 +33,7 @@ from tests.reference import (
     squared_error,
     tokens,
 )
-from tests.test_transformers import build, images, padded, task_of, with_lora
+from tests.test_transformers import build, images, padded, resnet, task_of, with_lora
 from tests.zero.test_fill import on_meta
 
 FAMILIES = ["gpt", "gpt2", "llama", "bert", "vit"]
@@ -493,10 +493,7 @@ def test_resnet(pools, kind):
             import torchvision
 
             return torchvision.models.resnet18(num_classes=2)
-        import transformers as hf
-
-        sizes = {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [2, 2]}
-        return hf.ResNetForImageClassification(hf.ResNetConfig(layer_type="basic", **sizes))
+        return resnet()
 
     def data(step):
         return F.interpolate(images(step)[0], size=48 + 8 * step), images(step)[1]

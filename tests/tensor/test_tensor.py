@@ -26,7 +26,9 @@ from tests.reference import (
     config_of,
     gpt,
     mean_of,
+    regression,
     sgd,
+    squared_error,
     tokens,
 )
 from tests.test_transformers import build, own_loss, padded, task_of, with_lora
@@ -226,6 +228,48 @@ def test_a_loss_may_do_anything_with_logits_and_weights(pools):
     pools(4).run(body)
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda logits: logits[:, :-1].div_(3),
+        lambda logits: logits.view(-1, 29).__setitem__((slice(None), 0), -5),
+        lambda logits: logits.data.clamp_(max=0),
+    ],
+)
+def test_an_edit_of_a_view_reaches_the_logits(pools, edit):
+    def loss_fn(model, ids):
+        edit(logits := model(ids[:, :-1]))
+        return shoal.losses.cross_entropy(logits, ids[:, 1:])
+
+    pools(2).run(lambda: Twins(split(tensor_plan=GPT_PLAN), gpt).train(2, tokens, loss_fn) and 0)
+
+
+class Gated(nn.Module):
+    def __init__(self, fault):
+        super().__init__()
+        self.up, self.down, self.fault = nn.Linear(5, 8), nn.Linear(4, 3), fault
+        if fault == "hidden by zeros":
+            nn.init.zeros_(self.down.weight)
+
+    def forward(self, inputs):
+        first, second = self.up(inputs).chunk(2, -1)
+        gate = inputs.mean(-1, keepdim=True).sigmoid() if self.fault == "whole gate" else 1
+        return self.down(first * second.tanh() * gate)
+
+
+@pytest.mark.parametrize("fault", ["hidden by zeros", "whole gate"])
+def test_faults_that_the_first_forward_pass_does_not_show(pools, fault):
+    def body():
+        plan = {"up": "packed_colwise" if fault == "whole gate" else "colwise", "down": "rowwise"}
+        model = Gated(fault)
+        engine = shoal.Engine(model, sgd(model), split(tensor_plan=plan))
+        with pytest.raises(ConfigError, match="gives another result"):
+            for step in range(9):
+                engine.train_step(regression(step), squared_error)
+
+    pools(2).run(body)
+
+
 def test_weights_and_gradients_keep_their_whole_shapes(pools):
     def body():
         twins = Twins(split(tensor_plan=GPT_PLAN), gpt)
@@ -362,9 +406,36 @@ def test_ranks_of_a_group_that_part_ways_are_told(pools, transport):
             twins.engine.train_step(tokens(dist.get_rank()), causal_lm)
         with pytest.raises(MismatchError, match="only one of them ran it"):
             twins.engine.memory() if dist.get_rank() else twins.model(tokens(0)[:, 1:])
+        with pytest.raises(MismatchError, match="only one of them read its split logits"):
+            twins.engine.train_step(tokens(0), peeking)
         twins.train(2, tokens, causal_lm)
 
+    def peeking(model, ids):
+        loss = shoal.losses.cross_entropy(logits := model(ids[:, :-1]), ids[:, 1:])
+        return loss if dist.get_rank() or logits.argmax() >= 0 else None
+
     pools(2).run(body)
+
+
+def test_a_routers_loss_works_and_one_on_a_ranks_part_is_refused(pools):
+    def make():
+        model = lively(lambda: build("mixtral"))()
+        model.config.output_router_logits, model.router_aux_loss_coef = True, 0.5
+        return model
+
+    def body():
+        Twins(split(), make).train(2, tokens, own_loss)
+        twins, seen = Twins(split(tensor_plan=GPT_PLAN), gpt), []
+        twins.model.blocks[0].up.register_forward_hook(lambda *call: seen.append(call[2].detach()))
+        with pytest.raises(MismatchError, match="different losses"):
+            twins.train(1, tokens, lambda *call: causal_lm(*call)[0] + seen.pop().abs().mean())
+
+    pools(2).run(body)
+
+
+def test_sequence_parallelism_in_a_pipeline(pools):
+    config = split(pipeline=2, micro_batches=2, sequence_parallel=True)
+    pools(4).run(lambda: Twins(config, lambda: build("llama")).train(2, tokens, causal_lm) and 0)
 
 
 @given(st.integers(1, 4), st.integers(4, 9), st.integers(1, 3), st.randoms())

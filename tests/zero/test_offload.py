@@ -118,6 +118,9 @@ class Counting(torch.optim.Optimizer):
         for group in self.param_groups:
             if used := [each for each in group["params"] if each.grad is not None]:
                 group["count"] = group.get("count", 0) + 1
+            for parameter in group["params"] if self.calls == 3 else ():
+                if parameter.stride(-1):  # not another rank's
+                    parameter.data.mul_(0.9)  # with a gradient or without
             for parameter in used:
                 state = self.state[parameter]
                 state["sums"] = [state.get("sums", [0])[0] + parameter.grad]
@@ -137,16 +140,25 @@ def test_any_optimizers_update_is_the_same_bit_for_bit(pools, tmp_path, optimize
     pools(2).run(body)
 
 
-def test_an_optimizer_that_cannot_step_in_parts_is_refused():
-    class Decaying(torch.optim.SGD):
-        @torch.no_grad()
-        def step(self):
-            super().step()
-            for parameter in self.param_groups[0]["params"]:
-                parameter.mul_(0.9)
+def test_an_update_that_is_cut_short_needs_a_load(pools, tmp_path):
+    def body():
+        with offloading():
+            config = config_of(zero=3, offload="all", offload_dir=tmp_path)
+            twins = Twins(config, gpt, adamw).train(1, tokens, causal_lm)
+            twins.engine.save(tmp_path / "saved")
+            with (
+                mock.patch.object(
+                    twins.optimizers[0], "step", side_effect=[None, KeyboardInterrupt]
+                ),
+                pytest.raises(KeyboardInterrupt),
+            ):
+                twins.engine.train_step(tokens(0), causal_lm)
+            with pytest.raises(shoal.ShoalError, match="cut short"):
+                twins.engine.save(tmp_path / "saved")
+            twins.engine.load(tmp_path / "saved")
+            twins.train(2, tokens, causal_lm)
 
-    with pytest.raises(ConfigError, match="cannot be divided"):
-        Twins(config_of(offload="optimizer"), mlp, lambda model: Decaying(model.parameters()))
+    pools(1).run(body)
 
 
 @pytest.mark.parametrize("offload", ["optimizer", "all"])

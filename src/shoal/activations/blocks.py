@@ -76,9 +76,7 @@ class Activations:
         shelf = offload.new_shelf()
 
         def pack(tensor: Tensor) -> Unpack:
-            if not offload.takes(tensor):
-                return self._keep(tensor)
-            return partial(offload.get, shelf, offload.put(shelf, tensor))
+            return offload.put(shelf, tensor) if offload.takes(tensor) else self._keep(tensor)
 
         return pack
 

@@ -1,7 +1,12 @@
-"""Moves what blocks save to the host, and fetches it back one block ahead of its use."""
+"""Moves what blocks save to the host, and fetches it back one block ahead of its use.
+
+Whole storages move, so that views of one tensor travel once and keep their strides.
+"""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +20,13 @@ _SMALLEST = 1 << 16  # bytes; for less, a copy is all latency
 class Moved:
     on_host: Tensor
     on_device: Tensor | None  # until it has left, and again once it is asked back
-    wait: Wait
+    copying: Wait | None  # it keeps the buffers alive too
     uses: int = 0
+
+    def wait(self) -> None:
+        if self.copying:
+            self.copying()
+        self.copying = None
 
 
 @dataclass(eq=False)
@@ -44,37 +54,41 @@ class Offload:
         return shelf
 
     def takes(self, tensor: Tensor) -> bool:
-        is_weight = type(tensor) is not Tensor or isinstance(tensor._base, nn.Parameter)
-        dense = tensor.layout == torch.strided and not tensor.is_nested and 0 not in tensor.stride()
-        return (
-            not is_weight and dense and tensor.device == self._device and tensor.nbytes >= _SMALLEST
-        )
+        if type(tensor) is not Tensor or isinstance(tensor._base, nn.Parameter):
+            return False
+        plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_conj())
+        size = min(tensor.nbytes, tensor.untyped_storage().nbytes()) if plain else -1
+        return tensor.device == self._device and size >= _SMALLEST
 
-    def put(self, shelf: Shelf, tensor: Tensor) -> Moved:
-        key = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor._version
-        if key not in shelf.tensors:  # several operations may save one tensor
-            source = tensor.detach()
+    def put(self, shelf: Shelf, tensor: Tensor) -> Callable[[], Tensor]:
+        """The result gives the tensor back."""
+        storage = tensor.untyped_storage()
+        if (key := (storage.data_ptr(), tensor._version)) not in shelf.tensors:
+            source = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
             on_host = torch.empty_like(source, device="cpu", pin_memory=not source.is_cpu)
             shelf.tensors[key] = Moved(on_host, source, self._copy(on_host, source))
         shelf.tensors[key].uses += 1
-        return shelf.tensors[key]
+        view = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return partial(self._get, shelf, shelf.tensors[key], tensor.dtype, view)
 
-    def get(self, shelf: Shelf, moved: Moved) -> Tensor:
+    def _get(
+        self, shelf: Shelf, moved: Moved, dtype: torch.dtype, view: tuple[object, ...]
+    ) -> Tensor:
         for each in (shelf, shelf.before and shelf.before()):
             if each and not each.is_wanted:
                 each.is_wanted = True
                 for item in reversed(each.tensors.values()):
                     self._fetch(item)
-        tensor = self._fetch(moved)
+        fetched = self._fetch(moved)
         moved.wait()
         moved.uses -= 1
-        moved.on_device = tensor if moved.uses > 0 else None
-        return tensor
+        moved.on_device = fetched if moved.uses > 0 else None
+        return fetched.new_empty(0, dtype=dtype).set_(fetched.untyped_storage(), *view)  # type: ignore[call-overload]
 
     def _fetch(self, moved: Moved) -> Tensor:
         if moved.on_device is None:
             moved.on_device = torch.empty_like(moved.on_host, device=self._device)
-            moved.wait = self._copy(moved.on_device, moved.on_host)
+            moved.copying = self._copy(moved.on_device, moved.on_host)
         return moved.on_device
 
     def _copy(self, to: Tensor, source: Tensor) -> Wait:

@@ -28,7 +28,8 @@ class Products(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func._opname
-        if name not in _PRODUCTS and not name.startswith(_FUSED_ATTENTION):
+        attends = name.startswith(_FUSED_ATTENTION) and not _draws(func, args, kwargs or {})
+        if name not in _PRODUCTS and not attends:
             return func(*args, **(kwargs or {}))
         number = next(self._numbers)
         if number in self._kept:
@@ -40,6 +41,12 @@ class Products(TorchDispatchMode):
             kept = tree_map_only(Tensor, _alias, result)
             self._kept[number] = kept, _versions(kept)
         return result
+
+
+def _draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Skipping it would leave the generator elsewhere for the dropout that follows."""
+    names = (argument.name for argument in func._schema.arguments)
+    return bool((dict(zip(names, args, strict=False)) | kwargs).get("dropout_p"))
 
 
 def _alias(tensor: Tensor) -> Tensor:

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from shoal.activations.products import Products
 from shoal.data.random_state import borrowed_generators, random_state, set_random_state
 from shoal.errors import ShoalError
 from shoal.hooks import swapped
-from shoal.structure import is_cache
+from shoal.structure import has_cached, is_cache
 
 Setting = Callable[[], AbstractContextManager[object]]
 
@@ -37,7 +38,8 @@ class Rerun:
             (module._buffers, name, buffer.clone())
             for module in block.modules()
             for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
+            if buffer is not None
+            and buffer.dim() <= 2  # the rest are masks, which are large and constant
         ]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +52,7 @@ class Rerun:
             key: None if key in self._given else self._as_it_is(value)
             for key, value in arguments.items()
         }
-        self._versions = {key: t._version for key, t in tensors.items() if key not in self._given}
+        self._versions = [(t, t._version) for t in tree_leaves(self._later) if type(t) is Tensor]
         return checkpoint(self._run, *given, use_reentrant=False, preserve_rng_state=False)
 
     def _run(self, *given: Tensor) -> Any:
@@ -71,7 +73,7 @@ class Rerun:
             return self._forward(*positional, **named)
 
     def _arguments_again(self) -> dict[int | str, Any]:
-        if any(self._later[key]._version != then for key, then in self._versions.items()):
+        if any(tensor._version != then for tensor, then in self._versions):
             raise ShoalError(
                 f"An input of a {type(self._block).__name__} was changed in place after its "
                 "forward pass, so that cannot be recomputed."
@@ -86,12 +88,14 @@ class Rerun:
             yield
 
     def _as_it_is(self, value: Any) -> Any:
-        """A block adds to a cache of keys and values, and must not find them there next time."""
+        """What is added to a list, or to a cache of keys and values, must be gone next time."""
+        if type(value) in (list, tuple):
+            return type(value)(map(self._as_it_is, value))
+        if type(value) is dict:
+            return {key: self._as_it_is(each) for key, each in value.items()}
         if not is_cache(value):
             return value
-        indices = (getattr(module, "layer_idx", None) for module in self._block.modules())
-        index = next((each for each in indices if each is not None), None)
-        if index is not None and value.get_seq_length(index) == 0:
+        if not has_cached(self._block, value):
             return None
         with _SharingTensors():
             return copy.deepcopy(value)

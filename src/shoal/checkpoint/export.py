@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from shoal.checkpoint import files
-from shoal.checkpoint.folder import SHARD, stored_names
+from shoal.checkpoint.folder import SHARD, exported_names
 from shoal.checkpoint.reader import Checkpoint
 from shoal.errors import CheckpointError
 
@@ -48,7 +48,7 @@ def export_checkpoint(checkpoint: Checkpoint, path: Path, dtype: torch.dtype | N
 def export(source: Source, path: Path, dtype: torch.dtype | None) -> None:
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise CheckpointError(f"dtype must be a floating-point torch dtype, not {dtype!r}.")
-    names, plan = stored_names(source.model), source.model["folder"]
+    names, plan = exported_names(source.model), source.model["folder"]
     single_file = path.suffix == ".safetensors"
     if path.suffix in _OTHER_FORMATS or SHARD.fullmatch(path.name):
         raise CheckpointError(f"Cannot export to {path}; name a .safetensors file or a folder.")

@@ -127,6 +127,12 @@ def stored_names(model: dict[str, Any]) -> dict[str, str]:
     return {alias: name for name, aliases in tensors.items() for alias in (name, *aliases)}
 
 
+def exported_names(model: dict[str, Any]) -> dict[str, str]:
+    """Like `stored_names`, less the parameters that serve training alone."""
+    left_out = set(model.get("not_exported", ()))
+    return {alias: name for alias, name in stored_names(model).items() if name not in left_out}
+
+
 def _manifest_if_readable(directory: Path) -> Manifest:
     with suppress(OSError, ValueError, CheckpointError):
         return read_manifest(directory)

@@ -117,6 +117,10 @@ class Mesh:
         self._group(self._backend, partition)
         return None
 
+    def data(self) -> Transport:
+        """Joins the ranks that differ only in their data. All ranks call it."""
+        return self._transport(_along(self._grid, 1, 2))
+
     def by_host(self) -> list[list[int]]:
         hosts = self._links.host.hosts if self._links.host else [None]
         return [

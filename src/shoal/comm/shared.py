@@ -16,9 +16,10 @@ from shoal.comm.arena import Arena, Region
 from shoal.comm.host import Host, receive
 from shoal.comm.lane import Wait
 from shoal.comm.transport import CACHED, LETTER_TAG, Paired, sum_into
+from shoal.errors import MismatchError
 from shoal.geometry import Bounds
 
-_PLACE = struct.Struct("qqq")  # a region's size and offset, and a buffer's start within it
+_PLACE = struct.Struct("qqqq")  # a region's size and offset; a buffer's start in it, and bytes
 _LETTER = struct.Struct("<bqq")  # a tag, and a region
 _LONGEST_MESSAGE = 16384  # a socket takes this much without waiting for its reader
 
@@ -145,9 +146,18 @@ class Shared(Paired):
         """The buffer of each rank of this host, once all are ready to be read."""
         region = self._arenas[self.rank].region_of(mine)
         assert region is not None
-        message, buffers = _PLACE.pack(region.size, region.offset, mine.storage_offset()), {}
+        wanted = numel * mine.itemsize
+        message, buffers = (
+            _PLACE.pack(region.size, region.offset, mine.storage_offset(), wanted),
+            {},
+        )
         for rank, place in self._among_neighbours(message).items():
-            size, offset, start = _PLACE.unpack(place)
+            size, offset, start, theirs = _PLACE.unpack(place)
+            if theirs != wanted:
+                raise MismatchError(
+                    f"Ranks {self.ranks[self.rank]} and {self.ranks[rank]} brought tensors of "
+                    "different sizes. Ranks with one data_rank need the same batch."
+                )
             if rank != self.rank:
                 whole = self._arenas[rank].view(Region(size, offset), mine.dtype)
                 buffers[rank] = whole[start : start + numel]

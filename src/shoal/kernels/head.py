@@ -14,11 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
-from torch.utils._pytree import tree_map_only
 
 from shoal.geometry import round_up
 from shoal.kernels.linear import Linear
-from shoal.operations import Effect, Operation, StandIn, effect_of
+from shoal.lazy import Lazy
 
 _CPU_ROWS, _DEVICE_ROWS = 512, 4096  # at a time; with fewer, the products slow down
 _FEWEST_LOGITS = 1 << 22
@@ -54,31 +53,17 @@ class Head:
             return None
         operands = input.to(weight.dtype), weight, bias
         logits: Any = _Placeholder.apply(*operands)
-        logits.__class__ = Unmade
         vars(logits).update(operands=operands, head=self)
         return logits
 
 
-class Unmade(StandIn):
+class Unmade(Lazy):
     operands: tuple[Tensor, Tensor, Tensor | None]
     head: Head
-    made: Tensor | None = None
 
-    @classmethod
-    def __torch_function__(
-        cls, func: Operation, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if effect_of(func) is Effect.BOOKKEEPING and func is not Tensor.register_hook:
-            with DisableTorchFunctionSubclass():
-                return func(*args, **(kwargs or {}))
-        args, kwargs = tree_map_only(Unmade, Unmade.whole, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-    def whole(self) -> Tensor:
-        if self.made is None:
-            with deferring(None), torch.set_grad_enabled(self.requires_grad):
-                self.made = F.linear(*self.operands)
-        return self.made
+    def make(self) -> Tensor:
+        with deferring(None):
+            return F.linear(*self.operands)
 
     def summed_cross_entropy(self, labels: Tensor, smoothing: float) -> Tensor:
         hidden, weight, bias = self.operands
@@ -87,12 +72,10 @@ class Unmade(StandIn):
 
 
 class _Placeholder(torch.autograd.Function):
-    """Its place in the graph serves autograd Functions, which take it as it is."""
-
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.operands = hidden, weight
-        return hidden.new_full((), torch.nan).expand(*hidden.shape[:-1], len(weight))
+        return Unmade.shaped((*hidden.shape[:-1], len(weight)), hidden.dtype, hidden.device)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -24,6 +24,7 @@ from shoal.comm.mesh import Mesh
 from shoal.comm.roll import Entry, agreed
 from shoal.data.position import Positions
 from shoal.errors import CheckpointError, by_rank, listing
+from shoal.persistence.extras import plan_attached, plan_extras, save_extras, stateful
 from shoal.persistence.model import ModelState
 from shoal.persistence.run import RunState
 from shoal.persistence.termination import TERMINATION
@@ -52,6 +53,7 @@ class Keeper:
         self._updater = updater
         self._run = RunState(sharding.optimizers, schedulers, updater, positions, mesh)
         self._mesh, self._roll = mesh, mesh.roll
+        self.attached: dict[str, Any] = {}
         self._staging = Staging()
         self._saving: Saving | None = None
         self._last_words: tuple[Path, Any, int | None, int | None] | None = None  # SIGTERM's save
@@ -89,6 +91,7 @@ class Keeper:
         snapshot.fragment["tensors"] |= {f"model/{name}": entry for name, entry in saved.items()}
         self._state.save(snapshot, set(reused))
         self._run.save(snapshot, self._state.writes)
+        save_extras(filter(self._state.writes, self._weights.slots), snapshot)
         self._save_extra(snapshot, extra, as_of)
         # There may be no room for a copy of offloaded state, so training waits for its writing.
         store = self._weights.store
@@ -163,7 +166,7 @@ class Keeper:
             self._lent_to_export = None
 
     def close(self) -> None:
-        self._staging, self._last_words = Staging(), None
+        self._staging, self._last_words, self.attached = Staging(), None, {}
         TERMINATION.release(self)
 
     def _claim(self, root: Path) -> None:
@@ -191,7 +194,9 @@ class Keeper:
     def _save_extra(self, snapshot: Snapshot, extra: Any, as_of: int | None) -> None:
         if inspect.isroutine(extra):
             extra = extra()  # on every rank, since it may be collective
+        states = {name: each.state_dict() for name, each in stateful(self.attached).items()}
         if self._mesh.rank == 0:
+            snapshot.fragment["attached"] = snapshot.encode(states, "attached")
             snapshot.fragment["extra"] = snapshot.encode(extra, "extra")
             snapshot.fragment["extra_step"] = self._updater.steps if as_of is None else as_of
 
@@ -203,11 +208,17 @@ class Keeper:
             [manifest["model"]["extra_state"], manifest["extra"]]
         )
         whole_run = bool(self._optimizers.all) and not weights_only
-        restore_run = self._run.plan(checkpoint) if whole_run else lambda: None
+        first, last = [], []
+        if whole_run:  # masks come before the weights that they are applied to
+            first = [plan_extras(self._weights.slots, checkpoint, self._mesh.device)]
+            last = [self._run.plan(checkpoint), plan_attached(self.attached, checkpoint)]
         self._roll.meet("the check of the checkpoint")
+        for apply in first:
+            apply()
         self._state.fill(names, copies)
         self._state.set_extra_state(extra_state)
-        restore_run()
+        for apply in last:
+            apply()
         if whole_run and extra is not None and manifest["extra_step"] != self._updater.steps:
             warnings.warn(
                 f"SIGTERM saved step {self._updater.steps} with the `extra` of step "

@@ -45,8 +45,12 @@ class ModelState:
         for name, buffer in self.buffers().items():
             first = first_names.setdefault(id(buffer), name)
             buffers.setdefault(first, []).extend([name] * (name != first))
-        model = {"parameters": parameters, "buffers": buffers}
-        return model | {"folder": huggingface.folder_plan(self._model, folder.stored_names(model))}
+        model: dict[str, Any] = {"parameters": parameters, "buffers": buffers}
+        flags = {name: vars(s.record.parameter).get("exported") for name, s in self.slots.items()}
+        model["not_exported"] = [name for name, flag in flags.items() if flag is False]
+        return model | {
+            "folder": huggingface.folder_plan(self._model, folder.exported_names(model))
+        }
 
     def forms(self) -> dict[str, Form]:
         of_slots = {n: (s.unit.master.dtype, tuple(s.record.shape)) for n, s in self.slots.items()}

@@ -87,14 +87,7 @@ def plan_optimizers(optimizers: Optimizers, checkpoint: Checkpoint) -> Callable[
             state = entry["state"].get(plain_name(slot.record.name))
             if state and optimizers.steps_on(slot):
                 old = optimizer.state.get(piece, {})
-                fetch = partial(
-                    _fetch_slice if sliced else _fetch_whole,
-                    optimizers,
-                    checkpoint,
-                    slot,
-                    old,
-                    copies,
-                )
+                fetch = partial(_fetch, optimizers, checkpoint, slot, sliced, old, copies)
                 states[piece] = _placed(
                     checkpoint.decode(state, fetch), optimizer, optimizers.on_device
                 )
@@ -129,34 +122,23 @@ def _check_groups(optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:
             raise CheckpointError(f"{kind}'s group {index} differs in {listing(moved)}. {_REMEDY}")
 
 
-def _fetch_slice(
+def _fetch(
     optimizers: Optimizers,
     checkpoint: Checkpoint,
     slot: Slot,
+    sliced: bool,
     old: dict[str, Any],
     copies: list[Copy],
     name: str,
 ) -> Tensor:
-    dtype, values = checkpoint.form(name)[0], old.get(name.rpartition("/")[2])
-    if not isinstance(values, Tensor) or values.dtype != dtype:
-        values = optimizers.new_state(slot.own_numel, dtype)
-    for start, box in slot.boxes(values):
+    """Into the tensor that is there already, if it fits, so that a load needs no second copy."""
+    (dtype, shape), values = checkpoint.form(name), old.get(name.split("/", 3)[3])
+    shape = (slot.own_numel,) if sliced else shape
+    if not (isinstance(values, Tensor) and (values.dtype, values.shape) == (dtype, shape)):
+        values = optimizers.new_state(math.prod(shape), dtype)
+        values = slot.record.shaped(values) if shape == slot.record.shape else values.view(shape)
+    for start, box in slot.boxes(values) if sliced else [([0] * len(shape), values)]:
         copies += checkpoint.copies(name, start, box)
-    return values
-
-
-def _fetch_whole(
-    optimizers: Optimizers,
-    checkpoint: Checkpoint,
-    slot: Slot,
-    old: dict[str, Any],
-    copies: list[Copy],
-    name: str,
-) -> Tensor:
-    (dtype, shape), record = checkpoint.form(name), slot.record
-    values = optimizers.new_state(math.prod(shape), dtype)
-    values = record.shaped(values) if shape == record.shape else values.view(shape)
-    copies += checkpoint.copies(name, [0] * len(shape), values)
     return values
 
 

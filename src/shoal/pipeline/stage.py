@@ -22,7 +22,6 @@ from shoal.errors import CutError
 from shoal.hooks import swapped
 from shoal.pipeline.cut import Cut, Layer
 from shoal.pipeline.payload import Payloads
-from shoal.pipeline.state import Note, own_copy
 from shoal.pipeline.survey import (
     Findings,
     Survey,
@@ -32,6 +31,7 @@ from shoal.pipeline.survey import (
     parameter_swaps,
 )
 from shoal.pipeline.traced import Port, Source, Watcher, absent, sources_of
+from shoal.state import Note, own_copy
 from shoal.structure import Record
 
 _DIFFERENT_PATHS = (

@@ -19,7 +19,6 @@ from shoal.errors import CutError, listing
 from shoal.hooks import Swap, swapped
 from shoal.pipeline.cut import Cut, Layer
 from shoal.pipeline.payload import Payloads
-from shoal.pipeline.state import Note, State, is_same
 from shoal.pipeline.traced import (
     Port,
     Source,
@@ -27,6 +26,7 @@ from shoal.pipeline.traced import (
     sources_of,
     trace,
 )
+from shoal.state import Note, State, is_same
 from shoal.structure import Record
 
 _MOST_COPIED = 6  # weights; with more, the loss is about the whole model

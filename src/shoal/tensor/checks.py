@@ -1,8 +1,8 @@
 """That the ranks of a tensor group work together, and that a plan leaves the model what it was."""
 
 import struct
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections import Counter
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,14 +16,16 @@ from shoal.comm.roll import Entry, agreed
 from shoal.data.batches import fingerprint
 from shoal.data.random_state import borrowed_generators, random_state, share_generators
 from shoal.errors import ConfigError, MismatchError
-from shoal.hooks import Handle, swapped, wrap_forward
-from shoal.structure import is_cache
-from shoal.tensor.group import Group
+from shoal.hooks import Handle, Hook, pack_plain, swapped, unpack_plain, wrap_forward
+from shoal.state import State
+from shoal.structure import has_cached, is_cache
+from shoal.tensor.group import PASS, WORK, Group
 from shoal.tensor.layers import Forward, Local, Rows
 
-_REQUEST = "a pass of the split model"
+_REQUEST = "work on the split model"
 _ORDER = 1 << 45  # after the reads of weights that one rank may make alone
 _REPORT = struct.Struct("<?QQ")
+_COMPARED_CALLS = (0, 8, 128)
 _TOLERANCES = {4: 2e-3, 2: 6e-2}  # by the bytes of the narrowest dtype; TF32 needs the first
 
 
@@ -40,7 +42,7 @@ class Together:
     def _forward(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         # Reading a GPU's values would stall it. There, the gradients' check finds other batches.
         tensors = [each for each in tree_leaves((args, kwargs)) if type(each) is Tensor]
-        self._check(fingerprint([each for each in tensors if each.is_cpu]))
+        self._check(PASS, fingerprint([each for each in tensors if each.is_cpu]))
         self._group.rejoin()
         self._depth += 1
         try:
@@ -49,27 +51,25 @@ class Together:
             self._depth -= 1
             self._group.rejoin()
 
-    def _check(self, inputs: int = 0) -> None:
-        in_backward = torch._C._current_graph_task_id() != -1
-        if not (self._depth or in_backward or self._mesh.roll.is_narrowed):
+    def _check(self, work: int, inputs: int = 0) -> None:
+        if not (self._depth or _in_backward() or self._mesh.roll.is_narrowed):
             self._inputs = inputs
-            self._mesh.roll.ask(_REQUEST, order=_ORDER)
+            self._mesh.roll.ask(_REQUEST, work, _ORDER + work)
 
     def _serve(self, request: Entry, wanted: bool) -> None:
         mesh = self._mesh
-        draws = fingerprint(random_state(mesh.device))
+        draws = fingerprint(random_state(mesh.device)) if request.subject == PASS else 0
         shared = mesh.roll.share(_REPORT.pack(wanted, self._inputs * wanted, draws))
         reports = [_REPORT.unpack(each) for each in shared]
         firsts = [reports[rank - rank % mesh.tensor.size] for rank in range(mesh.size)]
         for rank, (report, first) in enumerate(zip(reports, firsts, strict=True)):
             if report[:2] != first[:2]:
-                fault = (
-                    "only one of them ran it" if report[0] != first[0] else "their inputs differ"
-                )
+                alone = f"only one of them {WORK[request.subject]}"
+                fault = alone if report[0] != first[0] else "their inputs differ"
                 raise agreed(
                     MismatchError(
                         f"Ranks {rank - rank % mesh.tensor.size} and {rank} each hold a part of "
-                        f"the model, but {fault}. Ranks with one data_rank must run it together, "
+                        f"the model, but {fault}. Ranks with one data_rank must do so together, "
                         "on the same batch; or run it inside engine.gathered()."
                     )
                 )
@@ -77,79 +77,92 @@ class Together:
             share_generators(mesh)
 
 
-def compare_on_first_use(
-    owners: dict[nn.Module, str], layers: dict[nn.Module, Local]
-) -> list[Handle]:
-    """The first module of each make also runs whole, on the first input that it gets."""
-    done: set[object] = set()
+def compare_early(owners: dict[nn.Module, str], layers: dict[nn.Module, Local]) -> list[Handle]:
+    """Each module also runs whole, at a few of its first calls.
 
-    def compare(
-        owner: nn.Module, make: object, forward: Forward, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        inside = [layers[each] for each in owner.modules() if each in layers]
-        if make not in done and all(layer.is_live for layer in inside):
-            done.add(make)
-            try:
-                _compare(
-                    owner,
-                    owners[owner],
-                    inside,
-                    partial(
-                        forward, *map(_inert, args), **{k: _inert(v) for k, v in kwargs.items()}
-                    ),
-                )
-            except BaseException:
-                done.remove(make)
-                raise
+    More than once, since weights that begin at or near zero hide any fault.
+    """
+    calls: Counter[nn.Module] = Counter()
+
+    def call(owner: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if calls[owner] <= max(_COMPARED_CALLS) and not _in_backward():
+            inside = [layers[each] for each in owner.modules() if each in layers]
+            is_plain = not any(has_cached(owner, each) for each in (*args, *kwargs.values()))
+            if is_plain and all(layer.is_live for layer in inside):
+                if calls[owner] in _COMPARED_CALLS:
+                    _compare(owner, owners[owner], inside, forward, args, kwargs)
+                calls[owner] += 1
         return forward(*args, **kwargs)
 
-    def make_of(owner: nn.Module) -> object:
-        return tuple((type(each), type(layers.get(each))) for each in owner.modules())
+    return [wrap_forward(owner, partial(call, owner)) for owner in owners]
 
-    return [wrap_forward(owner, partial(compare, owner, make_of(owner))) for owner in owners]
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _compare(
+    owner: nn.Module, name: str, inside: list[Local], forward: Forward, *arguments: Any
+) -> None:
+    with swapped([(vars(layer), "enabled", False) for layer in inside]):
+        expected = _trial(owner, inside, forward, *arguments)
+    try:
+        found = _trial(owner, inside, forward, *arguments)
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise _wrong_plan(owner, name, f"fails ({error})") from error
+    dtypes = [each.dtype for each in (*owner.parameters(), *expected)]
+    tolerance = _TOLERANCES[min(4, *(max(dtype.itemsize, 2) for dtype in dtypes))]
+    for ours, theirs in zip(found, expected, strict=True):
+        # Attention maps are of this rank's heads, and a bad batch shows nothing.
+        if ours.shape == theirs.shape and (size := theirs.float().norm()).isfinite():  # noqa: SIM102
+            if not (ours.float() - theirs.float()).norm() <= tolerance * size:
+                raise _wrong_plan(owner, name, "gives another result")
+
+
+def _trial(
+    owner: nn.Module, inside: list[Local], forward: Forward, args: Any, kwargs: dict[str, Any]
+) -> list[Tensor]:
+    """The outputs; the sums, which no residual hides; and the first input's gradient from those."""
+    sums: list[Tensor] = []
+    modules = [*owner.modules(), inside[0].group.model]
+    with ExitStack() as stack:
+        stack.callback(State(owner.modules()).restore)
+        for module in owner.modules():  # they may collect what they see, as routers' losses do
+            for hooks in (module._forward_hooks, module._forward_pre_hooks):
+                for key in [key for key, hook in hooks.items() if not isinstance(hook, Hook)]:
+                    del hooks[key]
+        for module in (layer.module for layer in inside if isinstance(layer, Rows)):
+            stack.enter_context(module.register_forward_hook(lambda *c: sums.append(c[2].clone())))
+        for context in (
+            swapped([(vars(each), "training", False) for each in modules]),
+            borrowed_generators(next(owner.parameters()).device),
+            _disable_current_modes(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autograd.graph.saved_tensors_hooks(
+                pack_plain, unpack_plain
+            ),  # not a checkpoint's
+        ):
+            stack.enter_context(context)  # type: ignore[arg-type]
+        args, kwargs = [*map(_inert, args)], {key: _inert(each) for key, each in kwargs.items()}
+        inputs = [each.requires_grad_() for each in _floats([*args, *kwargs.values()][:1])]
+        results = [each.clone() for each in _floats(forward(*args, **kwargs))] + sums
+        if inputs and (sums := [each for each in sums if each.requires_grad]):
+            probes = [torch.arange(each.numel()).cos().to(each).view(each.shape) for each in sums]
+            results += torch.autograd.grad(sums, inputs, probes, materialize_grads=True)
+    return [each.detach() for each in results]
 
 
 def _inert(value: Any) -> Any:
-    return None if is_cache(value) else value.detach().clone() if torch.is_tensor(value) else value
-
-
-def _compare(owner: nn.Module, name: str, inside: list[Local], call: Forward) -> None:
-    with (
-        _watching(owner, inside) as expected,
-        swapped([(vars(e), "enabled", False) for e in inside]),
-    ):
-        expected.append(call())
-    try:
-        with _watching(owner, inside) as found:
-            found.append(call())
-    except (RuntimeError, ValueError, IndexError) as error:
-        raise _wrong_plan(owner, name, f"fails ({error})") from error
-    pairs = zip(*(_floats(each) for each in (found, expected)), strict=True)
-    dtypes = [each.dtype for each in (*owner.parameters(), *_floats(expected))]
-    tolerance = _TOLERANCES[min(4, *(max(dtype.itemsize, 2) for dtype in dtypes))]
-    for ours, theirs in pairs:
-        if ours.shape != theirs.shape:
-            continue  # such as attention maps, which are of this rank's heads
-        if (ours.float() - theirs.float()).norm() > tolerance * theirs.float().norm():
-            raise _wrong_plan(owner, name, "gives another result")
-
-
-@contextmanager
-def _watching(owner: nn.Module, inside: list[Local]) -> Iterator[list[Any]]:
-    """Collects the sums, in which a fault is not hidden by the residual, and leaves no trace."""
-    outputs: list[Any] = []
-    with ExitStack() as stack:
-        for layer in inside:
-            if isinstance(layer, Rows):
-                hook = layer.module.register_forward_hook(
-                    lambda *call: outputs.append(call[2].clone())
-                )
-                stack.enter_context(hook)
-        stack.enter_context(swapped([(vars(each), "training", False) for each in owner.modules()]))
-        stack.enter_context(borrowed_generators(next(owner.parameters()).device))
-        stack.enter_context(_disable_current_modes())
-        stack.enter_context(torch.no_grad())
-        yield outputs
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    return (
+        None
+        if is_cache(value)
+        else type(value)(map(_inert, value))
+        if type(value) in (list, tuple)
+        else value
+    )
 
 
 def _floats(nest: Any) -> list[Tensor]:
@@ -160,7 +173,9 @@ def _floats(nest: Any) -> list[Tensor]:
 
 def _wrong_plan(owner: nn.Module, name: str, outcome: str) -> ConfigError:
     return ConfigError(
-        f"The {type(owner).__name__} around `{name}` {outcome} when it is split as the tensor plan "
+        f"`{name}`, a {type(owner).__name__}, {outcome} when it is split as the tensor plan "
         "says. Each 'colwise' needs a 'rowwise' after it, with nothing between them that mixes the "
-        "ranks' parts. Give a fused projection 'packed_colwise:3', and a head count 'divide'."
+        "ranks' parts or brings in a whole activation. Give a fused projection 'packed_colwise:3', "
+        "and a head count 'divide'; reshape with -1, not the input's width. With "
+        "sequence_parallel, each norm must work token by token."
     )

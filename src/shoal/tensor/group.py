@@ -14,6 +14,10 @@ from shoal.geometry import Split
 
 Move = Callable[[Tensor], Tensor]
 
+# What the ranks of a group must do together.
+WORK = "read its split logits or hidden states", "took a loss", "ran backward", "ran it"
+READ, LOSS, BACKWARD, PASS = range(len(WORK))
+
 
 class _Exchange(torch.autograd.Function):
     @staticmethod
@@ -40,8 +44,8 @@ class Group:
         self.rank, self.size = mesh.tensor.rank, mesh.tensor.size
         self.own_draws = OwnDraws(mesh.device, self.rank)
         self.is_apart = False  # between a column split and the row split that follows it
-        self.check_together: Callable[[], None] = lambda: None
-        self._transport, self._model = mesh.tensor, model
+        self.check_together: Callable[[int], None] = lambda work: None
+        self._transport, self.model = mesh.tensor, model
         self._shared: tuple[Tensor, int, Tensor] | None = None
 
     def split(self, axis: int, length: int, segments: int = 1) -> Split:
@@ -78,7 +82,7 @@ class Group:
     def part_ways(self) -> None:
         """Dropout must not repeat one rank's mask on another's heads."""
         self.is_apart = True
-        if self._model.training:
+        if self.model.training:
             self.own_draws.begin()
 
     def rejoin(self) -> None:

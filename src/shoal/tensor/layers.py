@@ -13,7 +13,7 @@ from shoal.geometry import Split
 from shoal.hooks import Swap, swapped
 from shoal.structure import Record, is_held
 from shoal.tensor.group import Group
-from shoal.tensor.parted import BY_CLASS, BY_TOKEN, is_parted, parted
+from shoal.tensor.parted import BY_CLASS, BY_TOKEN, Parted, is_parted, own_indices, parted
 
 Forward = Callable[..., Any]
 Place = tuple[dict[str, Any], str, Record]  # a module's table of parameters, and a name in it
@@ -69,7 +69,7 @@ class Local:
 
 def _part_of(record: Record) -> Tensor:
     with torch._C.DisableTorchFunctionSubclass():
-        if record.parameter._backward_hooks:
+        if record.parameter._backward_hooks or record.parameter._post_accumulate_grad_hooks:
             raise ConfigError(
                 f"`{record.name}` is split over the tensor group, so a hook on it would not run. "
                 "Edit its .grad before the step instead."
@@ -142,12 +142,8 @@ class Vocabulary(Local):
     split: Split
 
     def run(self, forward: Forward, ids: Any, *rest: Any) -> Any:  # type: ignore[override]
-        own = self.split.runs(self.group.rank)[0]
-        # An id that no rank has stays out of range, and raises as it does in torch.
-        elsewhere = ((ids >= 0) & (ids < own.start)) | (
-            (own.stop <= ids) & (ids < self.split.length)
-        )
-        found = forward((ids - own.start).masked_fill(elsewhere, 0), *rest)
+        own, elsewhere = own_indices(ids, self.split)
+        found = forward(own, *rest)
         return self.group.summed(found.masked_fill(elsewhere[..., None], 0))
 
 
@@ -181,4 +177,4 @@ class Norm(Local):
 
 
 def _whole(tensor: Any) -> Tensor:
-    return tensor.whole() if hasattr(tensor, "parting") else tensor
+    return tensor.whole() if isinstance(tensor, Parted) else tensor

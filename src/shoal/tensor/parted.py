@@ -5,20 +5,20 @@ hidden states are parted by token, and get through norms, dropout and residual s
 operation gathers them first, so a model that does something unforeseen is slower, but right.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C import DisableTorchFunctionSubclass
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shoal.comm import parts
 from shoal.geometry import Split
 from shoal.kernels.cross_entropy import row_losses, row_statistics
-from shoal.operations import Effect, Operation, StandIn, effect_of, name_of
-from shoal.tensor.group import Group, exchange
+from shoal.lazy import Lazy
+from shoal.operations import Operation, name_of
+from shoal.tensor.group import LOSS, READ, Group, exchange
 
 BY_TOKEN, BY_CLASS = 0, -1  # the axis of the split; tokens are the rows of all leading dimensions
 
@@ -28,48 +28,47 @@ _ELEMENTWISE = {
 }
 _CONVERSIONS = {"to", "float", "contiguous"}
 _RESHAPES = {"view", "reshape", "flatten"}
-_NEEDS_THE_GRADIENT = {"register_hook", "retain_grad", "backward", "grad"}
 
 
-class Parted(StandIn):
+class Parted(Lazy):
     part: Tensor  # it may be narrower than the dtype that the whole has been converted to
     parting: Split
     group: Group
-    _whole: Tensor | None = None
+    view_of: "tuple[Parted, Callable[[Tensor], Tensor]] | None" = None  # so that edits reach both
+    is_exposed = False  # through `.data`, whose edits no version counter shows
+
+    def make(self) -> Tensor:
+        if self.view_of:
+            return self.view_of[1](self.view_of[0].whole())
+        self.group.check_together(READ)
+        return self.group.joined(self.part, self.parting).view(self.shape).to(self.dtype)
 
     @classmethod
-    def __torch_function__(
-        cls, func: Operation, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs, name = kwargs or {}, name_of(func)
-        with DisableTorchFunctionSubclass():
-            if effect_of(func) is Effect.BOOKKEEPING and name not in _NEEDS_THE_GRADIENT:
-                return func(*args, **kwargs)
-            if (result := _on_parts(func, name, args, kwargs)) is not None:
-                return result
-            args, kwargs = tree_map_only(Parted, Parted.whole, (args, kwargs))
-        return func(*args, **kwargs)
-
-    def whole(self) -> Tensor:
-        if self._whole is None:
-            self.group.check_together()
-            with torch.enable_grad():
-                joined = self.group.joined(self.part, self.parting)
-                self._whole = joined.view(self.shape).to(self.dtype)
-        return self._whole
+    def shortcut(cls, func: Operation, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        first = next(each for each in tree_leaves((args, kwargs)) if type(each) is Parted)
+        name = name_of(func)
+        if name in ("__get__", "__set__"):
+            _root(first).is_exposed = True
+        if not is_parted(first) or kwargs.get("inplace") or "out" in kwargs:
+            return None
+        if name in _ELEMENTWISE:
+            return _elementwise(func, first, args, kwargs)
+        if not args or first is not args[0]:
+            return None
+        if func is F.cross_entropy and first.parting.axis == BY_CLASS:
+            return _cross_entropy(*args, **kwargs)
+        return _rearranged(name, first, args[1:], lambda whole: func(whole, *args[1:], **kwargs))
 
 
 def parted(
     part: Tensor, split: Split, shape: Sequence[int], group: Group, dtype: torch.dtype | None = None
-) -> Tensor:
-    """Its own place in the graph serves autograd Functions, which take it as it is."""
+) -> Parted:
     layout, narrow = (split.length, shape[-1]) if split.axis == BY_TOKEN else shape, part.dtype
     result: Any = exchange(
         part,
-        lambda part: part.new_full((), torch.nan, dtype=dtype).expand(shape),
+        lambda part: Parted.shaped(shape, dtype or narrow, part.device),
         lambda gradient: parts.take(gradient.reshape(layout), split).to(narrow),
     )
-    result.__class__ = Parted
     vars(result).update(part=part, parting=split, group=group)
     return result
 
@@ -78,36 +77,50 @@ def is_parted(value: Any, axis: int | None = None) -> bool:
     """Whether its part can still stand for it."""
     if type(value) is not Parted or axis not in (None, value.parting.axis):
         return False
-    whole = value._whole
-    changed = whole is not None and (whole._version or whole._backward_hooks or whole.retains_grad)
-    return torch.is_grad_enabled() and not changed
+    made = (each for each in (value.made, _root(value).made) if each is not None)
+    changed = any(each._version or each._backward_hooks or each.retains_grad for each in made)
+    return torch.is_grad_enabled() and not (changed or _root(value).is_exposed)
 
 
-def _on_parts(func: Operation, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    first = next(each for each in tree_leaves((args, kwargs)) if type(each) is Parted)
-    if not is_parted(first) or kwargs.get("inplace") or "out" in kwargs:
-        return None
-    if name in _ELEMENTWISE:
-        return _elementwise(func, first, args, kwargs)
-    if not args or first is not args[0]:
-        return None
-    split, group, part = first.parting, first.group, first.part
-    if name in _CONVERSIONS:
-        sample = func(first.new_empty((0,) * first.dim()), *args[1:], **kwargs)
-        stays = sample.device == first.device and sample.dtype in (first.dtype, torch.float32)
-        return parted(part, split, first.shape, group, sample.dtype) if stays else None
-    if split.axis != BY_CLASS:
-        return None
-    if func is F.cross_entropy:
-        return _cross_entropy(*args, **kwargs)
-    index = args[-1] if isinstance(args[-1], tuple) else args[-1:]
+def own_indices(indices: Tensor, split: Split) -> tuple[Tensor, Tensor]:
+    """Into this rank's part, and where they are another rank's, for which they are 0.
+
+    One that no rank has stays out of range, and raises as it does in torch.
+    """
+    own = split.runs(split.rank)[0]
+    before, after = (
+        (indices >= 0) & (indices < own.start),
+        (own.stop <= indices) & (indices < split.length),
+    )
+    return (indices - own.start).masked_fill(before | after, 0), before | after
+
+
+def _root(tensor: Parted) -> Parted:
+    return _root(tensor.view_of[0]) if tensor.view_of else tensor
+
+
+def _rearranged(
+    name: str, tensor: Parted, rest: Any, operation: Callable[[Tensor], Tensor]
+) -> Tensor | None:
+    part, shape, dtype = tensor.part, tensor.shape, tensor.dtype
+    index = rest[0] if name == "__getitem__" and isinstance(rest[0], tuple) else rest
     slices = name == "__getitem__" and all(each is ... or type(each) is slice for each in index)
-    if slices or (name in _RESHAPES and not isinstance(args[-1], torch.dtype)):
-        shape = func(first.detach(), *args[1:], **kwargs).shape
-        if shape[-1:] == first.shape[-1:]:
-            part = part[args[1]] if slices else part.reshape(*shape[:-1], part.shape[-1])
-            return parted(part, split, shape, group, first.dtype)
-    return None
+    reshapes = name in _RESHAPES and not any(isinstance(each, torch.dtype) for each in rest)
+    if name in _CONVERSIONS:
+        sample = operation(part.new_empty((0,) * len(shape), dtype=dtype))
+        if sample.device != part.device or sample.dtype not in (dtype, torch.float32):
+            return None
+        dtype = sample.dtype
+    elif tensor.parting.axis == BY_CLASS and (slices or reshapes):
+        shape = operation(part.new_empty(()).expand(shape)).shape
+        if shape[-1:] != tensor.shape[-1:]:
+            return None
+        part = part[rest[0]] if slices else part.reshape(*shape[:-1], part.shape[-1])
+    else:
+        return None
+    result = parted(part, tensor.parting, shape, tensor.group, dtype)
+    result.view_of = tensor, operation
+    return result
 
 
 def _elementwise(
@@ -145,12 +158,9 @@ def _cross_entropy(
     """The ranks exchange three numbers for each row."""
     if logits.dim() != 2 or target.dim() != 1 or any(each is not None for each in others.values()):
         return None
-    group, classes = logits.group, logits.parting.runs(logits.group.rank)[0]
-    counts = target != ignore_index
-    # A label that is no class at all stays out of range, and raises as it does in torch.
-    elsewhere = ((target >= 0) & (target < classes.start)) | ~counts
-    elsewhere |= (classes.stop <= target) & (target < logits.shape[1])
-    columns = (target - classes.start).masked_fill(elsewhere, 0)
+    group, counts = logits.group, target != ignore_index
+    group.check_together(LOSS)
+    columns, elsewhere = own_indices(target.masked_fill(~counts, 0), logits.parting)
     norms, picked, sums = row_statistics(logits.part, columns, with_sums=label_smoothing > 0)
     mine = torch.stack([norms, picked.masked_fill(elsewhere, 0), sums])[None]
     norms, picked, sums = group.joined(mine, group.split(0, group.size)).unbind(1)

@@ -39,6 +39,8 @@ _TABLES = {
     "ViTAttention": {f"{each}_proj": "colwise" for each in "qkv"} | {"o_proj": "rowwise"},
     "ViTMLP": {"fc1": "colwise", "fc2": "rowwise"},
 }
+_LIKE_BERT = re.compile("^(Roberta|XLMRoberta|Camembert|Electra)")
+_HEAD_NORMS = ("q_norm", "k_norm", "q_layernorm", "k_layernorm")  # some models' plans forget them
 _GPT2_CROSS_ATTENTION = {"c_attn": "packed_colwise:2", "q_attn": "colwise"}
 HEAD_COUNTS = (
     *("heads", "n_head", "n_heads", "nhead", "num_heads", "num_attention_heads"),
@@ -59,6 +61,9 @@ def plan_for(model: nn.Module, config: Config) -> dict[str, Style]:
     """By the name of a module, a parameter or a number that is to be divided."""
     names = [name for name in _member_names(model) if name]
     texts = dict(_known(model, set(names)))
+    for name in (each for each in names if each.endswith(_HEAD_NORMS)):
+        if texts.get(f"{name.rpartition('.')[0]}.q_proj") == "colwise":
+            texts.setdefault(name, "replicated_with_grad_allreduce")
     for pattern, text in dict(config.tensor_plan or ()).items():
         _parse(pattern, text)
         if not (matches := [name for name in names if fnmatchcase(name, pattern)]):
@@ -66,7 +71,8 @@ def plan_for(model: nn.Module, config: Config) -> dict[str, Style]:
         for name in matches:
             if _parse(name, text).leaves_parts and name not in texts:
                 texts = dict.fromkeys(_head_counts(model, name), "divide") | texts
-            texts[name] = text
+            inner = (each for each in texts if each.startswith(f"{name}.") and text == "replicate")
+            texts |= dict.fromkeys([name, *inner], text)
     plan = {name: _parse(name, text) for name, text in texts.items()}
     if not any("wise" in style.kind for style in plan.values()):
         raise ConfigError(
@@ -103,7 +109,7 @@ def _member_names(model: nn.Module) -> Iterator[str]:
 def _known(model: nn.Module, names: set[str]) -> Iterator[tuple[str, str]]:
     for prefix, module in model.named_modules():
         start = f"{prefix}." * bool(prefix)
-        table: Mapping[str, str] = _TABLES.get(type(module).__name__, {})
+        table: Mapping[str, str] = _TABLES.get(_LIKE_BERT.sub("Bert", type(module).__name__), {})
         if table and vars(module).get("is_cross_attention") and "c_attn" in table:
             table = {**table, **_GPT2_CROSS_ATTENTION}
         if {start + name for name in table} <= names:

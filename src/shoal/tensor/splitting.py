@@ -14,12 +14,13 @@ from shoal.geometry import Split
 from shoal.hooks import Handle, wrap_forward
 from shoal.structure import Record, blocks_of
 from shoal.tensor import layers
-from shoal.tensor.checks import Together, compare_on_first_use
-from shoal.tensor.group import Group
+from shoal.tensor.checks import Together, compare_early
+from shoal.tensor.group import BACKWARD, PASS, Group
 from shoal.tensor.plan import HEAD_COUNTS, Style, member, plan_for
 
 L = TypeVar("L", bound=layers.Local)
 
+_SELF_CONTAINED = ("embedding_rowwise", "embedding_colwise", "colwise_gather_output")
 _OUTPUTS, _INPUTS = -2, -1  # the axes of a weight that is stored as nn.Linear stores it
 
 
@@ -29,10 +30,13 @@ class Splitting:
         self._model, self._mesh, self._config = model, mesh, config
         self._records = {id(record.parameter): record for record in records}
         self._block_of = {each: block for block in blocks_of(model) for each in block.modules()}
+        self._names = {module: name for name, module in model.named_modules()}
         self._layers: dict[nn.Module, layers.Local] = {}
         self._compared: dict[nn.Module, str] = {}
         if config.tensor == 1:
             return
+        if any(type(module).__name__ == "PrefixEncoder" for module in self._names):
+            raise ConfigError("Prefix tuning makes keys for all heads, so it cannot be split.")
         plan = plan_for(model, config)
         # Modules first, since a parameter or a number joins its module's layer.
         modules = dict(model.named_modules())
@@ -49,8 +53,15 @@ class Splitting:
         if not self._layers:
             return []
         handles = [wrap_forward(module, layer) for module, layer in self._layers.items()]
-        handles += compare_on_first_use(self._compared, self._layers)
+        handles += compare_early(self._compared, self._layers)
         return [*handles, Together(self._model, self._mesh, self.group).handle]
+
+    def before_step(self) -> None:
+        """A loss may call parts of the model, which would not bring the generators into step."""
+        self.group.check_together(PASS)
+
+    def before_backward(self) -> None:
+        self.group.check_together(BACKWARD)
 
     def _apply(self, name: str, style: Style) -> None:
         parent, last = member(self._model, name)
@@ -59,8 +70,10 @@ class Splitting:
             self._check_heads(name, parent)
             owner = self._block_of.get(parent, parent)
             if owner in self._block_of or self._config.pipeline == 1:
-                self._compared.setdefault(owner, name)
-        if kind == "replicate":
+                self._compared[owner] = self._names[owner] or "model"
+        # PEFT wraps a head or an embedding that is to be trained whole.
+        is_wrapped = type(target).__name__.endswith("Wrapper") and kind in _SELF_CONTAINED
+        if kind == "replicate" or is_wrapped:
             return
         if not isinstance(target, nn.Module):
             self._apply_to_attribute(name, parent, last, style)
@@ -137,7 +150,10 @@ class Splitting:
     def _split(
         self, layer: layers.Local, module: nn.Module, name: str, axis: int, segments: int = 1
     ) -> Split:
-        [place] = self._places(module, name)
+        if not (place := next(iter(self._places(module, name)), None)):
+            raise ConfigError(
+                f"`{layer.name}` computes its {name}, as weight norm does, so that cannot be split."
+            )
         record = place[2]
         split = self.group.split(axis, record.shape[axis], segments)
         if split.length % segments or split.length // segments < split.ranks:
@@ -182,7 +198,8 @@ class Splitting:
     def _check_divides(self, name: str, count: int) -> None:
         if count % self.group.size:
             raise ConfigError(
-                f"Config(tensor={self.group.size}) does not divide `{name}`, which is {count}."
+                f"Config(tensor={self.group.size}) does not divide `{name}`, which is {count}. "
+                "Choose another size, or give that module the style 'replicate' in tensor_plan."
             )
 
 

@@ -23,7 +23,7 @@ class Accumulation:
     ) -> None:
         self.gradients = gradients
         self.scale = scale
-        self.calls = 0
+        self.calls, self.before_backward = 0, lambda: None
         self.weight = 0.0  # of this rank's losses
         # Weights are counted in this unit, the first that any rank saw. So equal weights cost no
         # rounding, and thousands of tokens do not push fp16 out of range.
@@ -47,9 +47,8 @@ class Accumulation:
             raise ShoalError(f"The loss must be a tensor of one element, a mean; got {found}.")
         if self._was_zeroed():
             self._mesh.roll.ask("zero_grad")
-        # With no weight its mean is 0/0. A tensor group has one loss between its ranks.
-        if weight and self._mesh.tensor.rank == 0:
-            self.weight += weight
+        if weight:  # otherwise its mean is 0/0
+            self.weight += weight * (self._mesh.tensor.rank == 0)  # a group has one loss
             self.loss_sum += loss.detach().to(self.loss_sum).reshape(()) * weight
         return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * self._scale
 
@@ -64,6 +63,7 @@ class Accumulation:
         defer: bool = False,
     ) -> Callable[[], None]:
         """From a loss that `count` gave, or from a stage's outputs. See `Gradients.backward`."""
+        self.before_backward()
         self.calls += 1
         if weight == 0:
             return lambda: None
@@ -77,7 +77,9 @@ class Accumulation:
         """Reduce everything into the shards, edits included. All ranks must have agreed to this."""
         self._take_back()
         self.lasting_unit = self.weight_unit
-        return self.gradients.settle(self.weight)
+        totals = self.gradients.settle(self.weight)
+        self.gradients.copies.check_losses(self.loss_sum)
+        return totals
 
     def divisor(self, totals: Totals) -> float:
         """What the reduced sums are divided by to give the gradient of the mean loss."""
@@ -142,6 +144,8 @@ class Accumulation:
             whole = torch.empty(unit.numel, dtype=unit.wide_dtype, device=self._mesh.device)
             self.gradients.bring_back(unit)
             if unit.gradient is not None:
+                for slot in used:
+                    slot.mask(unit.gradient)
                 torch.div(unit.gradient, self.divisor(totals), out=whole[unit.own])
             assemble(unit, whole, unit.bounds, self._mesh)
             for slot in used:

@@ -18,6 +18,10 @@ from shoal.zero.unit import Slot, Unit
 _CHECKED_STEPS = 8
 _SPREAD = 1e-2  # of a squared norm: the most by which rounding may part the ranks' gradients
 _NOISE = 1e-6  # of the largest squared norm: a smaller gradient may be rounding alone
+_CAUSES = (
+    "Perhaps their batches differ, the loss reads activations from between a 'colwise' and a "
+    "'rowwise' layer, or dropout there acts on a whole activation."
+)
 
 
 class Copies:
@@ -36,19 +40,34 @@ class Copies:
         for unit in units:
             if unit.gradient is None:
                 unit.gradient = self._mesh.world.empty(unit.shard_numel, unit.wide_dtype).zero_()
-            if tie := self._ties.get(unit.holders):
-                tie.all_reduce(unit.gradient)
         if tensor.size > 1:
             whole = [slot for slot in used if slot.unit.is_here and not slot.unit.is_split]
-            # A wrong plan shows at once, and the check stalls a GPU.
-            self._steps += 1
-            checks = self._steps <= _CHECKED_STEPS or self._steps % _CHECKED_STEPS**2 == 0
-            before = tensor.sum(self._squares(whole)) / tensor.size if checks else None
+            before = tensor.sum(self._squares(whole)) / tensor.size if self._checks else None
             for unit in dict.fromkeys(slot.unit for slot in whole):
                 assert unit.gradient is not None
                 tensor.all_reduce(unit.gradient.div_(tensor.size))
             if before is not None:
                 self._check_were_alike(whole, before, self._squares(whole))
+        for unit in units:
+            if unit.gradient is not None and (tie := self._ties.get(unit.holders)):
+                tie.all_reduce(unit.gradient)
+
+    def check_losses(self, mine: Tensor) -> None:
+        """Once a step. All ranks must have agreed to this."""
+        checks, self._steps, size = self._checks, self._steps + 1, self._mesh.tensor.size
+        if size > 1 and checks:
+            losses = self._mesh.roll.share_json(float(mine))
+            firsts = (losses[rank - rank % size] for rank in range(len(losses)))
+            limit = 1e-6 if mine.is_cpu else 1e-3  # a GPU's sums need not repeat
+            if any(abs(a - b) > limit * abs(b) for a, b in zip(losses, firsts, strict=True)):
+                raise agreed(
+                    MismatchError(f"The ranks of a tensor group have different losses. {_CAUSES}")
+                )
+
+    @property
+    def _checks(self) -> bool:
+        """A wrong plan shows at once, and a check stalls a GPU."""
+        return self._steps < _CHECKED_STEPS or self._steps % _CHECKED_STEPS**2 == 0
 
     def align_masters(self, units: Iterable[Unit]) -> None:
         """After an optimizer that may have drawn random numbers."""
@@ -81,8 +100,7 @@ class Copies:
             raise agreed(
                 MismatchError(
                     f"The ranks of a tensor group have different gradients for {listing(names)}. "
-                    "A weight that is used between a 'colwise' and a 'rowwise' layer needs the "
-                    "style 'replicated_with_grad_allreduce'. Otherwise their batches differ, or "
-                    "the loss reads activations from between such layers."
+                    "A weight that sees only a rank's part needs the style "
+                    f"'replicated_with_grad_allreduce'. {_CAUSES}"
                 )
             )

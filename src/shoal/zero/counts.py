@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shoal.hooks import swapped
+
 
 def with_inner(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
     """Each optimizer, and any that it wraps."""
@@ -28,16 +30,24 @@ class Counts:
         self._changes: list[dict[str, Any]] = [{} for _ in self._tables]
 
     @contextmanager
-    def one_call(self) -> Iterator[None]:
-        """It sees them as they were before the step, and leaves all calls' changes so far."""
+    def one_call(self, parameters: list[Any]) -> Iterator[None]:
+        """It sees them as before the step, and only these parameters. All calls' changes remain."""
         for table, before in zip(self._tables, self._before, strict=True):
             for key in _numbers(table).keys() - before.keys():
                 del table[key]
             _assign(table, before)
-        yield
-        for table, before, changes in zip(self._tables, self._before, self._changes, strict=True):
-            changes |= {k: v for k, v in _numbers(table).items() if before.get(k) != v}
-            _assign(table, changes)
+        wanted, groups = set(map(id, parameters)), (t for t in self._tables if "params" in t)
+        try:
+            with swapped(
+                [(g, "params", [p for p in g["params"] if id(p) in wanted]) for g in groups]
+            ):
+                yield
+        finally:
+            for table, before, changes in zip(
+                self._tables, self._before, self._changes, strict=True
+            ):
+                changes |= {k: v for k, v in _numbers(table).items() if before.get(k) != v}
+                _assign(table, changes)
 
 
 def _numbers(table: dict[str, Any]) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class Gradients:
         self._slots = [slot for unit in units for slot in unit.slots]
         self._used = np.zeros(len(self._slots), dtype=np.uint8)  # here, since `settle`
         self._settled_used = self._used.copy()
-        self._turn = Turn(1.0, last=False, again=False)
+        self._turn = self._running_turn = Turn(1.0, last=False, again=False)
         self._do: Callable[[Callable[[], None]], None] = operator.call
         self._buffers: dict[Unit, _Buffer] = {}
         self._touched: dict[Unit, None] = {}  # open in this pass, the last written at the end
@@ -95,7 +95,7 @@ class Gradients:
         """With `defer`, all that concerns the weights' gradients waits for the result's call."""
         jobs: deque[Callable[[], None]] = deque()
         self._do = jobs.append if defer else operator.call
-        self.unsettled = True
+        self.unsettled, self._running_turn = True, turn
         self._do(partial(self._begin, turn))
         # A rank's branch may hold nothing trainable.
         roots = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
@@ -110,6 +110,11 @@ class Gradients:
             Gradients._engines_in_backward -= 1
             self.running, self._task, self._do = False, None, operator.call
         return partial(_work_off, jobs)
+
+    @property
+    def multiple(self) -> float:
+        """Of the backward pass that is running."""
+        return self._running_turn.multiple
 
     def destination(self, slot: Slot, write: Write) -> bool:
         """Let a kernel put a gradient in place itself.
@@ -317,6 +322,8 @@ class Gradients:
         if self._store and unit.gradient is not None and not stays:
             if unit not in self._homes:
                 self._homes[unit] = self._store.empty(unit.shard_numel, unit.wide_dtype)
+            for slot in unit.slots:
+                slot.mask(unit.gradient)
             unit.square = squared_norm(unit.slots)
             self._store.put(self._homes[unit], unit.gradient)
             self._store.keep_up()

@@ -67,6 +67,6 @@ def _train_miniature(optimizer: optim.Optimizer, company: bool, in_parts: bool) 
             for call in (small[:1], small[1:]) if in_parts else (small,):
                 for tiny, gradient in zip(small, held_back, strict=True):
                     tiny.grad = gradient if any(tiny is each for each in call) else None
-                with counts.one_call():
+                with counts.one_call(call):
                     miniature.step()
     return small[0].detach() - start

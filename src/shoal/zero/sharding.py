@@ -112,13 +112,19 @@ class Sharding:
         self.custody.weights.publish(self.custody.weights.units)
         self.optimizers.note_published()
 
-    def loaded(self, slots: list[Slot], names: Iterable[str]) -> None:
-        """These parameters' masters have new values. `names` has the buffers that do, too."""
-        self._abandon_step()
-        self.optimizers.joined.refresh(self.optimizers.pieces)
+    def changed(self, slots: list[Slot]) -> None:
+        """These parameters' masters have new values."""
+        self.optimizers.joined.refresh(slots)
         self.custody.weights.publish(dict.fromkeys(slot.unit for slot in slots))
         self.optimizers.note_published()
         note_changed(slots)
+
+    def loaded(self, slots: list[Slot], names: Iterable[str]) -> None:
+        """Like `changed`. `names` has the buffers that have new values, too."""
+        self._abandon_step()
+        for slot in slots:
+            slot.constrain()
+        self.changed(slots)
         for name in names:
             self.unset.pop(name, None)
 

@@ -38,6 +38,7 @@ class Store:
         self._early: dict[int, Arrival] = {}  # by address, as are the next two
         self._writing: dict[int, Wait] = {}
         self._writing_before: dict[int, Wait] = {}
+        self._has_moved = False
         self._pinned: set[int] = set()
 
     @classmethod
@@ -63,19 +64,20 @@ class Store:
             return arrival
         for writes in (self._writing_before, self._writing):
             writes.pop(home.data_ptr(), lambda: None)()
-        flat = self._read(_flat(home))
+        flat, self._has_moved = self._read(_flat(home)), True
         return lambda: flat().as_strided(home.shape, home.stride())
 
     def put(self, home: Tensor, values: Tensor) -> None:
         """`values` has the strides of `home`, and must not change from now on."""
         self._early.pop(home.data_ptr(), lambda: None)()
         self._writing.pop(home.data_ptr(), lambda: None)()
+        self._has_moved = True
         self._writing[home.data_ptr()] = self._write(_flat(home), _flat(values))
 
     def keep_up(self) -> None:
         """What was put before the last such call must have left, which bounds the buffers."""
-        for wait in self._writing_before.values():
-            wait()
+        while self._writing_before:
+            self._writing_before.popitem()[1]()
         self._writing_before, self._writing = self._writing, {}
 
     def settle(self) -> None:
@@ -84,8 +86,9 @@ class Store:
             self._early.popitem()[1]()
         self.keep_up()
         self.keep_up()
-        if self._device.type != "cpu":
+        if self._has_moved and self._device.type != "cpu":
             torch.accelerator.synchronize(self._device)
+        self._has_moved = False
 
     def rest(self, home: Tensor) -> None:
         """The host has used it directly, and is done."""

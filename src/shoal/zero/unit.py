@@ -15,6 +15,8 @@ from shoal.comm.mesh import Mesh
 from shoal.geometry import Bounds, boxes, sliced_layout, whole_layout, within
 from shoal.structure import Record
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+MASK = "mask"  # among a slot's extras: where its weights are free, and not held at zero
 _NORM_PIECE = 1 << 18  # the CPU kernel sums in fp32, and drifts over longer runs
 
 
@@ -28,6 +30,8 @@ class Slot:
     offset: int
     version: int = 0  # the parameter's version counter after the last change that Shoal knows of
     changes: int = 0  # how often its values have changed
+    extras: dict[str, Tensor] = field(default_factory=dict, repr=False)  # for its own elements
+    limits: tuple[float, float] | None = None  # of its values
 
     def __post_init__(self) -> None:
         self.part = self.record.part  # all that follows is about this
@@ -54,6 +58,18 @@ class Slot:
             view = mine[used : (used := used + math.prod(sides))].view(sides).permute(back)
             found.append(([corner[place] for place in back], view))
         return [box for each in found for box in self._in_whole(*each)]
+
+    def constrain(self) -> None:
+        """Bring the master within its limits and its mask."""
+        if self.limits:
+            self.of_shard(self.unit.master.data).clamp_(*self.limits)
+        self.mask(self.unit.master.data)
+
+    def mask(self, shard: Tensor) -> None:
+        if (kept := self.extras.get(MASK)) is not None:
+            # On the bits, which is several times as fast as masked_fill, and also clears a NaN.
+            bits = self.of_shard(shard).view(_INTEGERS[shard.itemsize])
+            bits.mul_(kept.to(shard.device).view(torch.int8))
 
     def part_of(self, whole: Tensor) -> Tensor:
         """From the whole parameter's flat values, those of this rank's part."""

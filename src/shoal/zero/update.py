@@ -46,6 +46,7 @@ class Updater:
         config: Config,
     ) -> None:
         self.steps = 0
+        self.is_torn = False  # an update began, and did not end
         self.skipped_in_a_row = 0
         self._model, self._optimizers, self._schedulers = model, optimizers, schedulers
         self._weights, self._accumulation = custody.weights, custody.accumulation
@@ -68,6 +69,7 @@ class Updater:
     def resume(self, progress: dict[str, Any]) -> None:
         self.steps, self.skipped_in_a_row = progress["steps"], progress["skipped_in_a_row"]
         self._accumulation.weight_unit = self._accumulation.lasting_unit = progress["weight_unit"]
+        self.is_torn = False
         scale, saved = self._accumulation.scale, progress["loss_scale"]
         if scale and saved and self._config.loss_scale is None:
             scale.value, scale.good_steps = saved["value"], saved["good_steps"]
@@ -121,15 +123,18 @@ class Updater:
         optimizers, units = self._optimizers, list(dict.fromkeys(slot.unit for slot in used))
         self._weights.stand_still()
         optimizers.widen_masters(units)
+        self.is_torn = True
         unknown = [each for each in optimizers.all if self._parcels and not is_elementwise(each)]
         counts, by_unit = Counts(unknown), {u: [*slots] for u, slots in groupby(used, _unit_of)}
 
         def update(some: list[Unit]) -> None:
             slots = [slot for unit in some for slot in by_unit[unit]]
-            with counts.one_call():
+            with counts.one_call([optimizers.pieces[s] for s in slots if s in optimizers.pieces]):
                 optimizers.step(
                     slots, divisor, seed=self.steps + sum(u.index << 32 for u in some[:1])
                 )
+            for slot in slots:
+                slot.constrain()
             self._accumulation.gradients.copies.align_masters(optimizers.unknown_units(slots))
             self._weights.cast(some)
 
@@ -137,13 +142,17 @@ class Updater:
         self._weights.spread(units)
         optimizers.note_published()
         note_changed(used)
+        self.is_torn = False
 
     def _sum_over_ranks(self, used: list[Slot]) -> Tensor:
         """The squared norm of the reduced sums, and the weighted sum of the losses."""
         mesh, replicas = self._mesh, self._mesh.replicas
         counted = [slot for slot in used if slot.unit.is_first_copy(mesh)]
+        for slot in used:
+            if slot.unit.gradient is not None and slot.unit.square is None:
+                slot.mask(slot.unit.gradient)
         sums = mesh.world.empty(2, torch.float64).zero_()
-        sums[1] = self._accumulation.loss_sum
+        sums[1] = 0 if mesh.tensor.rank else self._accumulation.loss_sum
         # Replicas hold the same sums, so each measures a share.
         share = slice(replicas.rank, None, replicas.size)
         sums[0] += squared_norm([slot for slot in counted if slot.unit.square is None], share)

@@ -17,7 +17,7 @@ from shoal.comm.roll import Entry
 from shoal.config import Config
 from shoal.structure import ROOT
 from shoal.zero.store import Store
-from shoal.zero.unit import Slot, Unit, assemble, point_at
+from shoal.zero.unit import MASK, Slot, Unit, assemble, point_at
 
 _FETCH = "a read of another stage's weight"
 _FETCH_SPLIT = "a read of another stage's split weight"
@@ -137,6 +137,9 @@ class Weights:
         """Make rank `source`'s flat values the true ones. All ranks must have agreed to this."""
         self._mesh.world.broadcast(values, source)
         self.set(slot, values)
+        if MASK in slot.extras:
+            slot.constrain()
+            self.publish([slot.unit])
 
     def set(self, slot: Slot, values: Tensor) -> None:
         """Like `write`, for values that every rank has. Call `changed` afterwards."""
@@ -187,6 +190,8 @@ class Weights:
         for unit in self.units:
             unit.weights, unit.shard, unit.master = None, None, self._new(0, unit.master_dtype)
             unit.comes_and_goes = False
+            for slot in unit.slots:
+                slot.extras.clear()
         self.units, self._absent, self.store = [], {}, None
 
     def _rest(self, unit: Unit) -> None:

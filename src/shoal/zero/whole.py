@@ -44,8 +44,9 @@ def full_state_dict(model: nn.Module, custody: Custody) -> dict[str, Tensor]:
         state = model.state_dict()
     fresh = {flat.untyped_storage().data_ptr() for flat in values}
     for name, value in state.items():
-        if isinstance(value, Tensor) and value.untyped_storage().data_ptr() not in fresh:
-            state[name] = value.to("cpu", copy=True)
+        if isinstance(value, Tensor):  # `.data`, or it would share its parameter's version counter
+            is_fresh = value.untyped_storage().data_ptr() in fresh
+            state[name] = value.data if is_fresh else value.to("cpu", copy=True)
     return state
 
 
