@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import shoal
 from shoal.images import Folder, Images, normalise
+from shoal.images.folder import top_of
 
 
 def picture(width=300, height=200):
@@ -62,6 +63,17 @@ def test_files_as_people_have_them_read_as_the_clean_one(tmp_path, cached, size)
     for pixels, label in map(images.__getitem__, range(len(images))):
         assert pixels.dtype == torch.uint8
         assert (pixels.float() - centre((colour, grey)[label], size)).abs().mean() < 3.5
+
+
+@pytest.mark.parametrize("options", [{}, {"subsampling": 0}, {"progressive": True}], ids=str)
+def test_decoding_the_top_alone_gives_the_same_pixels(tmp_path, options):
+    noise = np.random.default_rng(0).integers(0, 256, (100, 60, 3), np.uint8)
+    save(tmp_path / "a.jpg", Image.fromarray(noise), **options)
+    whole = np.asarray(Image.open(tmp_path / "a.jpg"))
+    for rows in range(1, 101):
+        top = np.asarray(top_of(Image.open(tmp_path / "a.jpg"), rows))
+        assert np.array_equal(top[:rows], whole[:rows])
+        assert len(top) == (100 if "progressive" in options else min(rows + 4, 100))
 
 
 def test_validation_may_lack_classes_but_have_no_others(tmp_path):

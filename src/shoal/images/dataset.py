@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from shoal.errors import ConfigError
 from shoal.images.cache import Cache
-from shoal.images.folder import Folder, in_colour
+from shoal.images.folder import Folder, in_colour, top_of
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CENTRE = 0.875  # of the shorter side: 224 of 256
@@ -69,6 +69,7 @@ class Images(Dataset[tuple[Tensor, int]]):
     def _decoded(self, index: int, dice: Random) -> np.ndarray:
         with self._folder.open(index) as image:
             left, top, right, bottom = box = self._box(*image.size, dice)
+            image = top_of(image, bottom)
             # A JPEG can be decoded at a half, a quarter or an eighth of its size.
             width, needed = image.width, self._size / min(right - left, bottom - top)
             reduced = image.draft(
@@ -96,7 +97,10 @@ class Images(Dataset[tuple[Tensor, int]]):
 
 def normalise(batch: Tensor) -> Tensor:
     """From a batch of `Images` to what a network takes: fp32, channels first but last in memory."""
+    # Whole rows of factors, since a CPU is slow to repeat three of them.
     mean, std = (
-        torch.tensor(each).to(batch.device, non_blocking=True) * 255 for each in (MEAN, STD)
+        torch.tensor(each * batch.shape[2]).to(batch.device, non_blocking=True)
+        for each in (MEAN, STD)
     )
-    return batch.float().sub_(mean).div_(std).permute(0, 3, 1, 2)
+    rows = batch.flatten(2).float().mul_(1 / (255 * std)).sub_(mean / std)
+    return rows.view(batch.shape).permute(0, 3, 1, 2)
