@@ -73,7 +73,8 @@ def _floor(model: nn.Module, setting: Setting) -> Step:
 
     def step(batch: Tensor) -> Tensor:
         model.zero_grad()
-        loss = loss_of(model, batch)
+        dtype = next(model.parameters()).dtype if batch.is_floating_point() else None
+        loss = loss_of(model, batch.to(dtype=dtype))
         loss.backward()
         return loss.detach()
 
@@ -123,6 +124,7 @@ def deepspeed_config(setting: Setting, stage: int) -> dict[str, Any]:
 def deepspeed_engine(model: nn.Module, setting: Setting, stage: int, **more: Any) -> Any:
     import deepspeed
 
+    model.to(memory_format=torch.contiguous_format)  # it cannot broadcast weights in any other
     config = deepspeed_config(setting, stage) | more
     return deepspeed.initialize(model=model, optimizer=adamw(model), config=config)[0]
 
@@ -133,7 +135,8 @@ def deepspeed_step(model: nn.Module, setting: Setting, stage: int, **more: Any) 
 
 def deepspeed_loop(engine: Any) -> Step:
     def step(batch: Tensor) -> Tensor:
-        loss = loss_of(engine, batch)
+        narrow = batch.is_floating_point() and engine.bfloat16_enabled()
+        loss = loss_of(engine, batch.bfloat16() if narrow else batch)
         engine.backward(loss)
         engine.step()
         return loss.detach()

@@ -12,6 +12,7 @@ from torch._C import DisableTorchFunctionSubclass
 
 from shoal.comm import parts
 from shoal.comm.mesh import Mesh
+from shoal.comm.transport import CACHED
 from shoal.geometry import Bounds, boxes, sliced_layout, whole_layout, within
 from shoal.structure import Record
 
@@ -69,7 +70,10 @@ class Slot:
         if (kept := self.extras.get(MASK)) is not None:
             # On the bits, which is several times as fast as masked_fill, and also clears a NaN.
             bits = self.of_shard(shard).view(_INTEGERS[shard.itemsize])
-            bits.mul_(kept.to(shard.device).view(torch.int8))
+            flags = kept.to(shard.device).view(torch.int8)
+            size = CACHED if shard.is_cpu else max(len(flags), 1)  # the CPU first widens the flags
+            for piece, keeps in zip(bits.split(size), flags.split(size), strict=True):
+                piece.mul_(keeps)
 
     def part_of(self, whole: Tensor) -> Tensor:
         """From the whole parameter's flat values, those of this rank's part."""
