@@ -93,6 +93,12 @@ def fully_sharded(model: nn.Module, setting: Setting, reshard: bool, **more: Any
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     model.to(memory_format=torch.contiguous_format)  # FSDP2 refuses weights in any other
+    for norm in model.modules() if setting.precision == "bf16" else ():
+        if isinstance(norm, nn.BatchNorm2d):  # its statistics must have its weights' dtype
+            norm.running_mean, norm.running_var = (
+                norm.running_mean.bfloat16(),
+                norm.running_var.bfloat16(),
+            )
     mesh = init_device_mesh(setting.device.type, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(torch.bfloat16 if setting.precision == "bf16" else None)
     blocks = model.get_submodule(setting.workload.blocks).children()
