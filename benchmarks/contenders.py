@@ -88,17 +88,20 @@ def _ddp(model: nn.Module, setting: Setting) -> Step:
     return plain_loop(wrapped, setting, autocast=setting.precision == "bf16")
 
 
+def _suit_sharded_peers(model: nn.Module, setting: Setting) -> None:
+    """Neither takes channels_last weights, or fp32 statistics beside bf16 weights."""
+    model.to(memory_format=torch.contiguous_format)  # the images still choose channels_last kernels
+    for norm in model.modules() if setting.precision == "bf16" else ():
+        if isinstance(norm, nn.BatchNorm2d):
+            for name in ("running_mean", "running_var"):
+                setattr(norm, name, getattr(norm, name).bfloat16())
+
+
 def fully_sharded(model: nn.Module, setting: Setting, reshard: bool, **more: Any) -> nn.Module:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    model.to(memory_format=torch.contiguous_format)  # FSDP2 refuses weights in any other
-    for norm in model.modules() if setting.precision == "bf16" else ():
-        if isinstance(norm, nn.BatchNorm2d):  # its statistics must have its weights' dtype
-            norm.running_mean, norm.running_var = (
-                norm.running_mean.bfloat16(),
-                norm.running_var.bfloat16(),
-            )
+    _suit_sharded_peers(model, setting)
     mesh = init_device_mesh(setting.device.type, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(torch.bfloat16 if setting.precision == "bf16" else None)
     blocks = model.get_submodule(setting.workload.blocks).children()
@@ -130,7 +133,7 @@ def deepspeed_config(setting: Setting, stage: int) -> dict[str, Any]:
 def deepspeed_engine(model: nn.Module, setting: Setting, stage: int, **more: Any) -> Any:
     import deepspeed
 
-    model.to(memory_format=torch.contiguous_format)  # it cannot broadcast weights in any other
+    _suit_sharded_peers(model, setting)
     config = deepspeed_config(setting, stage) | more
     return deepspeed.initialize(model=model, optimizer=adamw(model), config=config)[0]
 

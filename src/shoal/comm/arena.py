@@ -68,10 +68,12 @@ class Arena:
         return region if region and region.size == tensor.untyped_storage().nbytes() else None
 
     def drop_pages(self, tensor: Tensor) -> None:
-        """The file keeps the values, but they no longer count as this process's memory."""
+        """Write them to the file, and free the memory that they take."""
         if region := self.region_of(tensor):
-            address = ctypes.c_void_p(self._mappings[region].address)
-            ctypes.CDLL(None).madvise(address, ctypes.c_size_t(region.size), mmap.MADV_DONTNEED)
+            address, size = self._mappings[region].address, ctypes.c_size_t(region.size)
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(address), size, mmap.MADV_DONTNEED)
+            os.fdatasync(self.file)
+            os.posix_fadvise(self.file, region.offset, region.size, os.POSIX_FADV_DONTNEED)
 
     def _memory(self, region: Region) -> ctypes.Array[ctypes.c_char]:
         if region not in self._mappings:

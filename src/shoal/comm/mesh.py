@@ -121,6 +121,12 @@ class Mesh:
         """Joins the ranks that differ only in their data. All ranks call it."""
         return self._transport(_along(self._grid, 1, 2))
 
+    def pool(self) -> Arena:
+        """Buffers in whole pages, which the shards' exchanges then use too: a heap would fray."""
+        pool = Shared.new_arena()
+        self.shards.pool = pool if self.device.type == "cpu" else None
+        return pool
+
     def by_host(self) -> list[list[int]]:
         hosts = self._links.host.hosts if self._links.host else [None]
         return [
@@ -145,7 +151,7 @@ class Mesh:
     def close(self) -> None:
         for transport in self._made:
             transport.close()
-        self._arena = None
+        self._arena = self.shards.pool = None
 
     def _require_share(self, option: str, parts: int, ranks: int) -> None:
         if ranks % parts:

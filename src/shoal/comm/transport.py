@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shoal.comm.arena import Arena
 from shoal.comm.lane import Wait
 from shoal.errors import PeerError
 from shoal.geometry import Bounds, even_bounds, single_owner
@@ -28,6 +29,7 @@ class Transport(ABC):
     """
 
     shares_memory = False  # whether `common` works
+    pool: Arena | None = None  # for private buffers
 
     def __init__(self, ranks: Sequence[int], device: torch.device) -> None:
         self.ranks = list(ranks)
@@ -38,6 +40,8 @@ class Transport(ABC):
 
     def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
         """A buffer that this transport exchanges at full speed."""
+        if self.pool:
+            return self.pool.empty(numel, dtype)
         return torch.empty(numel, dtype=dtype, device=self.device)
 
     def scratch(self, numel: int, dtype: torch.dtype) -> Tensor:

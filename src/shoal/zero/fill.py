@@ -73,7 +73,7 @@ class Filler:
             init(self._model)
         elif self._empty or self._empty_buffers:
             self._run_own_initialisers()
-        unset = [s.record.name for s in self._empty if _is_unset(s.of_shard(s.unit.master), s)]
+        unset = [s.record.name for s in self._empty if _is_unset(self._weights.own(s), s)]
         for name, buffer in fresh.items():
             now = self._model.get_buffer(name)
             untouched = now is buffer and now._version == fresh_versions[name]

@@ -17,6 +17,7 @@ from shoal.comm.mesh import Mesh
 from shoal.comm.roll import agreed
 from shoal.config import Config
 from shoal.errors import ConfigError
+from shoal.kernels.allocator import return_freed_memory
 from shoal.structure import Record
 from shoal.zero import store as stores
 from shoal.zero.optimizers import Optimizers
@@ -43,7 +44,7 @@ def open_store(
                 tensors = _STATES.get(type(optimizer), 2) + everything
                 size += slot.own_numel * unit.wide_dtype.itemsize * tensors
     if config.offload_dir is not None:
-        return FileStore(Path(config.offload_dir).expanduser(), mesh.device, size)
+        return FileStore(Path(config.offload_dir).expanduser(), mesh.device, size, mesh.pool())
     reports = mesh.roll.share_json([size, _available_memory()])
     for ranks in mesh.by_host():
         needed, available = sum(reports[r][0] for r in ranks), min(reports[r][1] for r in ranks)
@@ -88,7 +89,10 @@ class Parcels:
             arriving = self._fetch(parcels[0])
             for parcel, following in zip(parcels, [*parcels[1:], []], strict=True):
                 arrived, arriving = arriving, self._fetch(following)
+                is_first = not self._optimizers.states(parcel[0].slots if parcel else ())
                 self._work_on(parcel, arrived, work)
+                if is_first:  # the optimizer has made its state on the heap, and that has moved
+                    return_freed_memory()
                 del arrived
                 self._store.keep_up()
         finally:

@@ -90,8 +90,8 @@ class Store:
             torch.accelerator.synchronize(self._device)
         self._has_moved = False
 
-    def rest(self, home: Tensor) -> None:
-        """The host has used it directly, and is done."""
+    def use(self, home: Tensor) -> None:
+        """The host is about to use it directly."""
 
     def _prepare(self, home: Tensor) -> None:
         """Torch's own pinned memory comes in powers of two, which would waste up to half of it."""
@@ -113,8 +113,9 @@ class Store:
 class FileStore(Store):
     """The file has no name, so nobody else can open it, and it goes when the rank does."""
 
-    def __init__(self, folder: Path, device: torch.device, size: int) -> None:
+    def __init__(self, folder: Path, device: torch.device, size: int, buffers: Arena) -> None:
         self._folder, self._reserved = folder, 0
+        self._in_use: Tensor | None = None
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=folder) as file:
@@ -124,11 +125,14 @@ class FileStore(Store):
         super().__init__(descriptor, device, [lane.ThreadLane() for _ in range(2)])
         with suppress(OSError):  # a file system that cannot bypass the page cache goes through it
             fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-        self._buffers = Arena(os.memfd_create("shoal"))  # whole pages, as direct transfers need
+        self._buffers = buffers  # whole pages, as direct transfers need
         self._reserve(size)
 
-    def rest(self, home: Tensor) -> None:
-        self._arena.drop_pages(home)
+    def use(self, home: Tensor) -> None:
+        """The last one's pages go, since a limit on memory counts them too."""
+        if self._in_use is not None and self._in_use.data_ptr() != home.data_ptr():
+            self._arena.drop_pages(self._in_use)
+        self._in_use = home
 
     def _prepare(self, home: Tensor) -> None:
         self._reserve(self._arena.size)

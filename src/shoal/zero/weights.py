@@ -117,11 +117,17 @@ class Weights:
             self._release(block)
         self._recent, self._previous, self._pinned = [], ROOT, False
 
+    def own(self, slot: Slot) -> Tensor:
+        """This rank's true values of a parameter, where they lie."""
+        if self.store:
+            self.store.use(slot.unit.master)
+        # Through `.data`, since a master's version counter tells of edits by its optimizer.
+        return slot.of_shard(slot.unit.master.data)
+
     def read(self, slot: Slot, far: bool = True) -> Tensor:
         """A parameter's true values, flat and whole. All ranks must have agreed to this."""
         values = self._new(slot.part.numel, slot.unit.master.dtype)
-        values[slot.own] = slot.of_shard(slot.unit.master)
-        self._rest(slot.unit)
+        values[slot.own] = self.own(slot)
         assemble(slot.unit, values, slot.bounds, self._mesh, far)
         return slot.joined(values, self._mesh).to(slot.unit.wide_dtype)
 
@@ -146,9 +152,7 @@ class Weights:
         self.stand_still()
         unit, values = slot.unit, slot.part_of(values)
         slot.changes += 1
-        # Through `.data`, since a master's version counter tells of edits by its optimizer.
-        slot.of_shard(unit.master.data).copy_(values[slot.own])
-        self._rest(unit)
+        self.own(slot).copy_(values[slot.own])
         if unit.shard is not None:
             slot.of_shard(unit.shard).copy_(values[slot.own])
         if unit.weights is not None:
@@ -193,10 +197,6 @@ class Weights:
             for slot in unit.slots:
                 slot.extras.clear()
         self.units, self._absent, self.store = [], {}, None
-
-    def _rest(self, unit: Unit) -> None:
-        if self.store:
-            self.store.rest(unit.master)
 
     def _is_fetched(self, unit: Unit) -> bool:
         return bool(self.store and unit.shard is None and self.store.holds(unit.master))
