@@ -38,7 +38,7 @@ def parse() -> argparse.Namespace:
     add("--size", type=int, help="of crops (default: 32 for cnn and resnet20, otherwise 224)")
     add("--search-lr", type=float, help="of the scores (default: by the method)")
     add("--lr", type=float, default=5e-3, help="of the weights, under Adam")
-    add("--regularisation", type=float, default=1e-7, help="Gem-Miner's, on the squared scores")
+    add("--regularisation", type=float, help="Gem-Miner's lambda (default: 12 / weights)")
     add("--zero", type=int, default=1)
     add("--precision", default="fp32")
     add("--workers", type=int, default=0, help="for each rank")
@@ -78,8 +78,9 @@ def search_for(args: argparse.Namespace, model: nn.Module, steps: int):
         rate = args.search_lr or 0.1
         return search, [torch.optim.SGD(search.scores, rate, momentum=0.9, weight_decay=5e-4)]
     search = sparse.GemMiner(model, args.density, steps, invert=args.check == "invert", **options)
-    decay = 2 * args.regularisation  # the gradient of the penalty
-    return search, [torch.optim.Adam(search.scores, args.search_lr or 0.01, weight_decay=decay)]
+    usual = 12 / sum(each.numel() for each in search.scores)
+    decay = 2 * (usual if args.regularisation is None else args.regularisation)
+    return search, [torch.optim.Adam(search.scores, args.search_lr or 0.03, weight_decay=decay)]
 
 
 def plot(path: Path, results: dict) -> None:
