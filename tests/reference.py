@@ -91,6 +91,14 @@ class Twins:
         self.check()
         return self
 
+    def restart(self, config, folder, make_model, make_optimizer):
+        """Go on from a checkpoint, with a new engine and a model from the meta device."""
+        with torch.device("meta"):
+            self.model = make_model()
+        self.optimizers = listed(make_optimizer(self.model))
+        self.engine = shoal.Engine(self.model, self.optimizers, config)
+        self.engine.load(folder)
+
     def share(self, batch):
         return share_of(batch, self.engine.data_rank, self.engine.data_size)
 

@@ -15,7 +15,6 @@ from shoal.losses import causal_lm
 from tests.pool import Pool
 from tests.reference import FP32, Twins, adamw, config_of, gathered_units, gpt, sgd, tokens
 from tests.tensor.test_tensor import GPT_PLAN
-from tests.zero.test_fill import on_meta
 from tests.zero.test_offload import offloading
 
 # On the CPU too, so that the tests themselves are known to work where there is no GPU.
@@ -127,10 +126,7 @@ def test_a_meta_model_resumes_evaluates_and_exports(run, device, tmp_path):
         config = config_of(zero=3, device=device)
         twins = Twins(config, gpt, adafactor).train(2, tokens, loss_fn)
         twins.engine.save(tmp_path).result()
-        twins.model = on_meta(gpt)
-        twins.optimizers = [adafactor(twins.model)]
-        twins.engine = shoal.Engine(twins.model, twins.optimizers, config)
-        twins.engine.load(tmp_path)
+        twins.restart(config, tmp_path, gpt, adafactor)
         twins.train(2, tokens, loss_fn)
         expected = pytest.approx(loss_fn(twins.plain, tokens(9))[0].item(), rel=1e-3)
         assert twins.engine.evaluate([tokens(9)], causal_lm) == expected

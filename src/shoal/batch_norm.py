@@ -21,14 +21,9 @@ _ORDER = 1 << 44  # after every gather and reduce, so that no rank is still on i
 
 
 class SyncedNorms:
-    """The sums go by the roll call, so a rank with fewer micro-batches, or none, adds zeros.
-
-    `weight` gives that of the loss whose backward pass is running.
-    """
+    """The sums go by the roll call, so a rank with fewer micro-batches, or none, adds zeros."""
 
     def __init__(self, model: nn.Module, mesh: Mesh, config: Config) -> None:
-        self.weight: Callable[[], float] = lambda: 1.0
-        self.is_on: Callable[[], bool] = lambda: True
         self._mesh, self._mine = mesh, torch.empty(0)
         found = (e for e in model.modules() if isinstance(e, nn.modules.batchnorm._BatchNorm))
         self._norms = list(found) if config.sync_batch_norm else []
@@ -37,7 +32,9 @@ class SyncedNorms:
         if own := [each for each in self._norms if isinstance(each, nn.SyncBatchNorm)]:
             raise ConfigError(f"Config(sync_batch_norm=True) replaces {own[0]}; use plain layers.")
 
-    def install(self) -> list[Handle]:
+    def install(self, weight: Callable[[], float], is_on: Callable[[], bool]) -> list[Handle]:
+        """`weight` gives that of the loss whose backward pass is running."""
+        self._weight, self._is_on = weight, is_on
         if not self._norms or self._mesh.data_size == 1:
             return []
         self._group = self._mesh.data()
@@ -46,7 +43,7 @@ class SyncedNorms:
 
     @torch._disable_dynamo
     def _call(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_on() or any(isinstance(each, StandIn) for each in args):
+        if not self._is_on() or any(isinstance(each, StandIn) for each in args):
             return forward(*args, **kwargs)
         with _Replacing(partial(self._normalise, index)):
             return forward(*args, **kwargs)
@@ -86,8 +83,8 @@ class SyncedNorms:
 
     def _mean_gradients(self, index: int, count: Tensor, sums: Tensor) -> Tensor:
         """Each rank's backward runs on its own mean loss, so theirs are brought to one scale."""
-        weighted = F.pad(sums.double() * self.weight(), (0, 0, 0, 1))
-        return self._sum(index, weighted)[:2] / (count * self.weight())
+        weighted = F.pad(sums.double() * self._weight(), (0, 0, 0, 1))
+        return self._sum(index, weighted)[:2] / (count * self._weight())
 
     def _sum(self, index: int, mine: Tensor) -> Tensor:
         self._mine, in_backward = mine, torch._C._current_graph_task_id() != -1

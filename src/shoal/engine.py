@@ -13,14 +13,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from shoal import precision, structure
-from shoal.activations.blocks import Activations
 from shoal.agreement import check_ranks_agree
 from shoal.averaging import Average
-from shoal.batch_norm import SyncedNorms
 from shoal.comm.mesh import Mesh
 from shoal.comm.roll import agreed
 from shoal.comm.world import choose_device, join_world
-from shoal.compiling import Compiling
 from shoal.config import Config
 from shoal.data.batches import check_weight, split, to_device
 from shoal.data.loader import Loader, Share
@@ -32,7 +29,7 @@ from shoal.kernels import allocator
 from shoal.persistence.keeper import Keeper
 from shoal.pipeline.cut import cut_model
 from shoal.pipeline.runner import BatchFunction, Runner
-from shoal.tensor.splitting import Splitting
+from shoal.wrapping import Wrapping
 from shoal.zero import whole
 from shoal.zero.fill import Initialiser, refuse_unset, share_buffers
 from shoal.zero.memory import Memory, measure_memory
@@ -87,35 +84,19 @@ class Engine:
             check_ranks_agree(mesh.roll, config, model, records, optimizers)
             mesh.divide()
             cut = cut_model(model, records, config)
-            splitting = Splitting(model, records, mesh, config)
-            self._compute = precision.Compute(model, config, self.device)
-            setting, is_apart = self._compute.for_reruns, lambda: splitting.group.is_apart
-            blocks = cut.whole_blocks(model)
-            if not blocks and (config.recompute or config.offload_activations or config.compile):
-                raise ConfigError(
-                    "recompute, offload_activations and compile work on blocks, and the model has "
-                    "none. Put its repeated modules in an nn.ModuleList or nn.Sequential."
-                )
-            norms = SyncedNorms(model, mesh, config)
-            activations = Activations(blocks, mesh, config, setting, is_apart)
+            self._wrapping = Wrapping(model, records, cut, mesh, config)
             self._sharding = Sharding(
                 model, records, optimizers, owners, mesh, config, init, cut.schedule.defers
             )
         self.rank, self.data_rank, self.data_size = mesh.rank, mesh.data_rank, mesh.data_size
         self.stages = cut.names()
-        self._splitting = splitting
         self._keeper_of = keeper_of = lambda module: mesh.first_of(cut.home_of(module))
         share_generators(mesh)
         self._custody = self._sharding.custody
         self._updater = Updater(
             model, self._custody, self._sharding.optimizers, schedulers, mesh, config
         )
-        compiling = Compiling(model, blocks, config, self.device, self._sharding.ordinary)
-        self._custody.accumulation.before_backward = splitting.before_backward
-        norms.weight = lambda: self._custody.accumulation.gradients.multiple
-        norms.is_on = lambda: not self._custody.weights.lent
-        wrappers = norms, compiling, splitting, activations, self._compute  # the innermost first
-        self._handles = [handle for each in wrappers for handle in each.install()]
+        self._wrapping.install(self._sharding)
         accumulation, keep_weights = self._custody.accumulation, self._custody.weights.keep
         self._runner = Runner(model, records, cut, mesh, self._run, accumulation, keep_weights)
         self._positions = Positions()
@@ -142,7 +123,7 @@ class Engine:
         """
         with self._training("train_step"):
             self._meet("train_step")
-            self._splitting.before_step()
+            self._wrapping.splitting.before_step()
             self._runner.train(split(batch, self.config.micro_batches), loss_fn)
             return self._step(by_hand=False)
 
@@ -245,7 +226,7 @@ class Engine:
             return
         with (
             self._collective("gathered"),
-            self._compute.paused(),
+            self._wrapping.compute.paused(),
             whole.lend(self.model, self._custody, self._mesh),
         ):
             yield self.model
@@ -288,8 +269,7 @@ class Engine:
                 self._keeper.finish_saving()
                 self._keeper.close()
                 self._closed = True
-                while self._handles:
-                    self._handles.pop().remove()
+                self._wrapping.remove()
                 self._updater.close()
                 self._sharding.close()
             self._mesh.close()
@@ -336,7 +316,7 @@ class Engine:
         return result
 
     def _run(self, function: BatchFunction, micro_batch: Any) -> Any:
-        with self._compute():
+        with self._wrapping.compute():
             return function(self.model, to_device(micro_batch, self.device))
 
     def _check_usable(self, call: str) -> None:

@@ -100,10 +100,7 @@ def test_a_tied_weight_stays_one_weight_and_counts_once_in_the_norm(pools, froze
         config = grid(schedule="1f1b", clip_norm=0.01)
         twins = Twins(config, make, adamw).train(2, tokens, causal_lm)
         twins.engine.save(tmp_path).result()
-        twins.model = on_meta(make)
-        twins.optimizers = [adamw(twins.model)]
-        twins.engine = shoal.Engine(twins.model, twins.optimizers, config)
-        twins.engine.load(tmp_path)
+        twins.restart(config, tmp_path, make, adamw)
         twins.train(2, tokens, causal_lm)
         assert twins.model.head.weight is twins.model.tokens.weight
         assert twins.model.head.weight._slot.unit.holders == (0, 1)

@@ -330,10 +330,7 @@ def test_whole_tensor_optimizers_see_whole_tensors_and_resume(pools, tmp_path):
         )
         twins.engine.save(tmp_path).result()
         for config in (config_of(), split(tensor_plan=GPT_PLAN, pipeline=2, schedule="1f1b")):
-            twins.model = on_meta(gpt)
-            twins.optimizers = by_shape(twins.model)
-            twins.engine = shoal.Engine(twins.model, twins.optimizers, config)
-            twins.engine.load(tmp_path)
+            twins.restart(config, tmp_path, gpt, by_shape)
             twins.train(1, tokens, causal_lm).engine.save(tmp_path).result()
 
     pools(4).run(body)

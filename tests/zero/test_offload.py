@@ -181,10 +181,7 @@ def test_with_other_layouts_and_through_a_checkpoint(pools, tmp_path, offload, l
             for config in (config_of(**options), config):  # noqa: B020
                 twins.engine.save(tmp_path / "saved")
                 twins.engine.close()
-                twins.model = on_meta(gpt)
-                twins.optimizers = by_shape(twins.model)
-                twins.engine = shoal.Engine(twins.model, twins.optimizers, config)
-                twins.engine.load(tmp_path / "saved")
+                twins.restart(config, tmp_path / "saved", gpt, by_shape)
                 twins.train(1, tokens, causal_lm)
 
     pools(4).run(body)
