@@ -5,6 +5,7 @@ shoal run -n 8 examples/imagenet.py --data /data/imagenet --out runs/resnet50
 
 import argparse
 import csv
+import json
 import math
 import time
 from contextlib import nullcontext
@@ -13,11 +14,14 @@ from pathlib import Path
 
 import networks
 import torch
+from progress import Progress
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
 import shoal
 from shoal.images import Folder, Images, normalise
+
+RECIPE = ("model", "size", "batch_size", "lr", "decay", "weight_decay", "label_smoothing", "seed")
 
 
 def parse() -> argparse.Namespace:
@@ -51,13 +55,15 @@ def parse() -> argparse.Namespace:
     return args
 
 
-def read_folders(root: Path, size: int, cache: Path | None = None) -> tuple[Images, Images, int]:
-    """The training and validation images, and the number of classes."""
+def read_folders(
+    root: Path, size: int, cache: Path | None = None
+) -> tuple[Images, Images, list[str]]:
+    """The training and validation images, and the classes' names."""
     train = Folder(root / "train")
     held_out = next((each for each in ("val", "test") if (root / each).is_dir()), "val")
     options = {"size": size, "cache": cache, "shift": size // 8 if size <= 64 else None}
     validation = Images(Folder(root / held_out, train.classes), **options)
-    return Images(train, training=True, **options), validation, len(train.classes)
+    return Images(train, training=True, **options), validation, train.classes
 
 
 def metrics(model: nn.Module, batch: list[Tensor]) -> dict[str, Tensor]:
@@ -89,7 +95,7 @@ def main() -> None:
     if len(train) < args.batch_size:
         raise SystemExit(f"--batch-size {args.batch_size} is more than the {len(train)} images.")
     torch.manual_seed(args.seed)
-    model = networks.build(args.model, classes, args.size)
+    model = networks.build(args.model, len(classes), args.size)
     groups = [
         {"params": [p for p in model.parameters() if (p.dim() > 1) == decays], "weight_decay": rate}
         for decays, rate in ((True, args.weight_decay), (False, 0.0))
@@ -108,13 +114,6 @@ def main() -> None:
         inputs = normalise(batch[0]), batch[1]
         return shoal.losses.classification(model, inputs, args.label_smoothing)
 
-    fresh = {"rows": [], "loss": 0.0, "seconds": 0.0}  # the last two are sums over this epoch
-    state = engine.load(args.out / "checkpoints", missing_ok=True) or fresh
-    board = (
-        SummaryWriter(args.out / "tensorboard", purge_step=engine.steps + 1)
-        if engine.rank == 0
-        else None
-    )
     reading = {"num_workers": args.workers, "pin_memory": engine.device.type == "cuda"}
     reading["persistent_workers"] = args.workers > 0
     held_out = engine.loader(validation, args.batch_size, shuffle=False, **reading)
@@ -137,25 +136,36 @@ def main() -> None:
             for name, value in row.items():
                 board.add_scalar(name, value, engine.steps)
 
-    batches = engine.loader(
-        train, args.batch_size, epochs=args.epochs, seed=args.seed, drop_last=True, **reading
-    )
-    last, began = min(args.max_steps or steps, steps), time.perf_counter()
-    for batch in islice(batches, max(last - engine.steps, 0)):
-        result = engine.train_step(batch, loss_fn)
+    def after_step(result: shoal.StepResult) -> None:
         state["loss"] += float(result.loss)
-        state["seconds"] += time.perf_counter() - began
-        if engine.steps % per_epoch == 0:
+        state["seconds"] += time.perf_counter() - clock.pop()
+        if ends_epoch := engine.steps % per_epoch == 0:
             end_epoch(result.lr)
-        if engine.steps == last or not (
-            engine.steps % per_epoch and engine.steps % args.save_every
-        ):
-            engine.save(args.out / "checkpoints", lambda: state, keep=2)
-        began = time.perf_counter()
+        if ends_epoch or engine.steps == last or engine.steps % args.save_every == 0:
+            engine.save(args.out / "checkpoints", keep=2)
+        clock.append(time.perf_counter())
+
+    recipe = {name: vars(args)[name] for name in RECIPE}
+    recipe |= {"classes": classes, "images": len(train)}
+    state = Progress(recipe, after_step, rows=[], loss=0.0, seconds=0.0)  # sums over this epoch
+    engine.attach("progress", state)
+    engine.load(args.out / "checkpoints", missing_ok=True)
+    board = (
+        SummaryWriter(args.out / "tensorboard", purge_step=engine.steps + 1)
+        if engine.rank == 0
+        else None
+    )
+    reading |= {"epochs": args.epochs, "seed": args.seed, "drop_last": True}
+    last, clock = min(args.max_steps or steps, steps), [time.perf_counter()]
+    for batch in islice(
+        engine.loader(train, args.batch_size, **reading), max(last - engine.steps, 0)
+    ):
+        engine.train_step(batch, loss_fn)
     with best_weights():
         engine.export(args.out / "model.safetensors")
     if board:
         board.close()
+        (args.out / "classes.json").write_text(json.dumps(classes))
     engine.close()
 
 

@@ -13,6 +13,7 @@ import mnist
 import networks
 import torch
 from matplotlib.figure import Figure
+from progress import Progress
 from torch import Tensor, nn
 
 import shoal
@@ -58,7 +59,7 @@ def read_data(args: argparse.Namespace) -> tuple[object, object, nn.Module]:
     if (args.data / "train").is_dir():
         size = args.size or (32 if args.model in ("cnn", "resnet20") else 224)
         train, test, classes = imagenet.read_folders(args.data, size)
-        return train, test, networks.build(args.model, classes, size, affine=False)
+        return train, test, networks.build(args.model, len(classes), size, affine=False)
     train, test = (mnist.read_split(args.data, split) for split in ("train", "t10k"))
     return train, test, networks.build(args.model, 10, 28, channels=1, affine=False)
 
@@ -114,10 +115,6 @@ def main() -> None:
     engine = shoal.Engine(model, optimizers, config, schedulers)
     masks = search.attach(engine) if search else sparse.Masks(engine, seed=args.seed)
     torch.manual_seed(args.seed + 1 + engine.data_rank)
-    recipe = {k: v for k, v in vars(args).items() if k not in ("data", "out", "zero", "workers")}
-    results = engine.load(args.out / "checkpoints", missing_ok=True) or recipe | {"accuracies": []}
-    if changed := [name for name in recipe if results[name] != recipe[name]]:
-        raise SystemExit(f"{args.out} holds a run with another {', '.join(changed)}.")
 
     def accuracy() -> float:
         batches = engine.loader(test, 4 * args.batch_size, shuffle=False, num_workers=args.workers)
@@ -139,33 +136,35 @@ def main() -> None:
             masks.reinitialise()
         results["accuracy_before_finetune"] = accuracy()
 
-    if engine.steps == search_steps == 0:
-        end_search()
-    epochs = (search_steps + phase) // per_epoch
-    for batch in engine.loader(
-        train, args.batch_size, epochs=epochs, seed=args.seed, num_workers=args.workers
-    ):
-        engine.train_step(batch, lambda m, b: shoal.losses.classification(m, prepared(b)))
+    def after_step(_: shoal.StepResult) -> None:
         if args.method == "imp" and engine.steps == min(1000, math.ceil(per_epoch / 4)):
             masks.remember()
-        if engine.steps % per_epoch == 0:
-            results["accuracies"].append(accuracy())
-            if engine.rank == 0:
-                name = "search" if engine.steps <= search_steps else "fine-tuning"
-                print(
-                    f"Epoch {engine.steps // per_epoch}, {name}: {results['accuracies'][-1]:.2%}",
-                    flush=True,
-                )
-            if args.method == "imp" and engine.steps <= search_steps:  # a round an epoch
-                masks.prune_by_magnitude(args.density ** (engine.steps / search_steps))
-                masks.rewind()
-            if engine.steps == search_steps:
-                end_search()
-            engine.save(args.out / "checkpoints", lambda: results, keep=1)
+        if engine.steps % per_epoch:
+            return
+        results["accuracies"].append(found := accuracy())
+        if engine.rank == 0:
+            name = "search" if engine.steps <= search_steps else "fine-tuning"
+            print(f"Epoch {engine.steps // per_epoch}, {name}: {found:.2%}", flush=True)
+        if args.method == "imp" and engine.steps <= search_steps:  # a round an epoch
+            masks.prune_by_magnitude(args.density ** (engine.steps / search_steps))
+            masks.rewind()
+        if engine.steps == search_steps:
+            end_search()
+        engine.save(args.out / "checkpoints", keep=1)
+
+    recipe = {k: v for k, v in vars(args).items() if k not in ("data", "out", "zero", "workers")}
+    recipe["data"] = str(args.data.resolve())
+    engine.attach("progress", results := Progress(recipe, after_step, accuracies=[]))
+    engine.load(args.out / "checkpoints", missing_ok=True)
+    if engine.steps == search_steps == 0:
+        end_search()
+    reading = {"epochs": (search_steps + phase) // per_epoch, "num_workers": args.workers}
+    for batch in engine.loader(train, args.batch_size, seed=args.seed, **reading):
+        engine.train_step(batch, lambda m, b: shoal.losses.classification(m, prepared(b)))
 
     engine.export(args.out / "model.safetensors")
     found = {"density": masks.density(), "densities": masks.densities()}
-    results = results | found | {"accuracy": results["accuracies"][-1]}
+    results |= found | {"accuracy": results["accuracies"][-1]}
     if engine.rank == 0:
         (args.out / "results.json").write_text(json.dumps(results, indent=2))
         plot(args.out / "results.png", results)

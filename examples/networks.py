@@ -37,7 +37,7 @@ def resnet20(classes: int, channels: int, affine: bool) -> nn.Module:
 
 
 def build(name: str, classes: int, size: int, channels: int = 3, affine: bool = True) -> nn.Module:
-    """`cnn`, `resnet20`, or any of torchvision's classifiers."""
+    """`cnn`, `resnet20`, or any of torchvision's classifiers, whose norms are always `affine`."""
     if name == "cnn":
         model = Net(classes, channels, size)
     elif name == "resnet20":

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
@@ -96,3 +97,36 @@ def test_the_moving_average_is_torchs_and_is_sharded_and_saved(some_layout, tmp_
         assert config.zero == 0 or held == sum(p.numel() for p in mlp().parameters())
 
     some_layout.run(body, average=0.6)
+
+
+@pytest.mark.parametrize("case", ["empty", "absent", "ignored"])
+def test_the_first_rank_may_add_nothing_to_the_loss(pools, case):
+    def body():
+        twins, first = Twins(config_of(sync_batch_norm=True), normed), dist.get_rank() == 0
+        inputs, labels = regression(0, 8)[0], torch.tensor([-100] * 3 + [0, 1, 2, 0, 1])
+        rows = slice(3 * (case == "ignored")) if first else slice(3, None)
+        if not (first and case == "absent"):
+            twins.engine.backward(*classification(twins.model, (inputs[rows], labels[rows])))
+        rows = slice(0 if case == "ignored" else 3, None)
+        twins.follow(
+            twins.engine.step(), classification(twins.plain, (inputs[rows], labels[rows]))[0]
+        )
+        twins.check()
+
+    pools(2).run(body)
+
+
+def test_an_average_is_that_of_the_weights_that_were_loaded(pools, tmp_path):
+    def body():
+        config = config_of(average=0.6)
+        engine = Twins(config).train().engine
+        engine.save(tmp_path).result()
+        frozen = shoal.Engine(mlp(), None, config)
+        frozen.load(tmp_path)
+        with engine.averaged(), frozen.averaged():
+            assert_close(frozen.full_state_dict(), engine.full_state_dict(), rtol=0, atol=0)
+        engine.load(tmp_path, weights_only=True)
+        with pytest.raises(shoal.ShoalError, match="no average yet"), engine.averaged():
+            pass
+
+    pools(2).run(body)

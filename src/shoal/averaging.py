@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.comm.roll import agreed
 from shoal.errors import ShoalError
 from shoal.zero.shards import Shard
-
-_AVERAGE = "average"
+from shoal.zero.unit import AVERAGE
 
 
 class Average:
@@ -23,19 +23,21 @@ class Average:
         shards: Callable[[Iterable[Tensor]], AbstractContextManager[list[Shard]]],
     ) -> None:
         self.in_place = False
-        self._parameters, self._decay, self._shards = list(model.parameters()), decay, shards
+        self._decay, self._shards = decay, shards
+        # Not those that serve training alone, such as a search's scores.
+        self._parameters = [each for each in model.parameters() if "exported" not in vars(each)]
 
     def after_step(self, result: Any) -> None:
         if not result.skipped:
             with self._shards(self._parameters) as shards:
                 for parameter, shard in zip(self._parameters, shards, strict=True):
-                    if _AVERAGE in shard.extras:
-                        shard.extras[_AVERAGE].lerp_(
-                            shard.values.to(shard.extras[_AVERAGE].dtype), 1 - self._decay
+                    if AVERAGE in shard.extras:
+                        shard.extras[AVERAGE].lerp_(
+                            shard.values.to(shard.extras[AVERAGE].dtype), 1 - self._decay
                         )
                     elif parameter.requires_grad:
                         wide = torch.promote_types(shard.values.dtype, torch.float32)
-                        shard.extras[_AVERAGE] = shard.values.to(wide, copy=True)
+                        shard.extras[AVERAGE] = shard.values.to(wide, copy=True)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
@@ -49,8 +51,12 @@ class Average:
 
     def _swap(self) -> None:
         with self._shards(self._parameters) as shards:
-            for shard in (each for each in shards if _AVERAGE in each.extras):
-                average = shard.extras[_AVERAGE]
-                shard.extras[_AVERAGE] = shard.values.to(average.dtype, copy=True)
+            if not (averaged := [each for each in shards if AVERAGE in each.extras]):
+                raise agreed(
+                    ShoalError("There is no average yet: take a step, or load a run that has one.")
+                )
+            for shard in averaged:
+                average = shard.extras[AVERAGE]
+                shard.extras[AVERAGE] = shard.values.to(average.dtype, copy=True)
                 shard.set(average)
         self.in_place = not self.in_place

@@ -62,17 +62,8 @@ class SyncedNorms:
     ) -> Tensor:
         wide = torch.promote_types(input.dtype, torch.float32)
         with torch.no_grad(), torch.autocast(input.device.type, enabled=False):
-            scratch = input.new_zeros(2, input.shape[1], dtype=wide)
-            local = torch.batch_norm_update_stats(input, scratch[0], scratch[1], 0.0)
-            mean, variance = (each.double() for each in local)
-            moments = torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
-            count, *sums = self._sum(index, moments * (input.numel() // input.shape[1]))
-            mean = sums[0] / count
-            variance = (sums[1] / count - mean.square()).clamp(min=0)
-            if running_mean is not None and running_var is not None:
-                unbiased = variance * count / (count - 1).clamp(min=1)
-                running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)
-                running_var.data.lerp_(unbiased.to(running_var.dtype), momentum)
+            totals = self._sum(index, _moments(input, wide))
+            count, mean, variance = _track(totals, running_mean, running_var, momentum)
         weight, bias = (
             each if each is None else each.to(wide, copy=True) for each in (weight, bias)
         )
@@ -97,7 +88,38 @@ class SyncedNorms:
             self._mine = self._group.sum(self._mine)
         else:
             shape = 3, int(request.value)
-            self._group.sum(torch.zeros(shape, dtype=torch.float64, device=self._mesh.device))
+            totals = self._group.sum(
+                torch.zeros(shape, dtype=torch.float64, device=self._mesh.device)
+            )
+            norm = self._norms[request.subject]
+            if request.order >= _ORDER and norm.num_batches_tracked is not None:  # it may be rank 0
+                norm.num_batches_tracked += 1
+                momentum = (
+                    1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+                )
+                _track(totals, norm.running_mean, norm.running_var, momentum)
+
+
+def _moments(input: Tensor, dtype: torch.dtype) -> Tensor:
+    """For each channel: the count of its values, their sum, and the sum of their squares."""
+    mean, variance = input.new_zeros(2, input.shape[1], dtype=dtype)
+    if input.numel():
+        mean, variance = torch.batch_norm_update_stats(input, mean, variance, 0.0)
+    moments = torch.ones_like(mean), mean.double(), variance + mean.double().square()
+    return torch.stack(moments) * (input.numel() // input.shape[1])
+
+
+def _track(
+    totals: Tensor, running_mean: Tensor | None, running_var: Tensor | None, momentum: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The count, mean and variance of all ranks' values."""
+    count, mean = totals[0], totals[1] / totals[0]
+    variance = (totals[2] / count - mean.square()).clamp(min=0)
+    if running_mean is not None and running_var is not None:
+        unbiased = variance * count / (count - 1).clamp(min=1)
+        running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)
+        running_var.data.lerp_(unbiased.to(running_var.dtype), momentum)
+    return count, mean, variance
 
 
 class _Replacing(TorchFunctionMode):
@@ -134,6 +156,9 @@ class _Normalise(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, mean, variance = ctx.saved_tensors
+        if not input.numel():
+            ctx.mean_over_ranks(mean.new_zeros(2, len(mean)))
+            return gradient, *[None] * 6
         inverse = (variance + ctx.eps).rsqrt()
         # As if the statistics were constants. What goes through them is an affine map of the input.
         of_input, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(

@@ -38,6 +38,7 @@ class Wrapping:
         blocks, mesh, config, group = self._blocks, self._mesh, self._config, self.splitting.group
         weights, accumulation = sharding.custody.weights, sharding.custody.accumulation
         accumulation.before_backward = self.splitting.before_backward
+        accumulation.rows_interact = config.sync_batch_norm
         setting = self.compute.for_reruns
         self._handles = [  # the innermost first
             *self._norms.install(lambda: accumulation.gradients.multiple, lambda: not weights.lent),

@@ -56,7 +56,7 @@ def test_files_as_people_have_them_read_as_the_clean_one(tmp_path, cached, size)
         "notes/a.txt",
     ):
         (root / stray).parent.mkdir(exist_ok=True)
-        (root / stray).write_text("not an image")
+        (root / stray).write_text("BMW cars, and P5 2 2 1 others")
     folder = Folder(root)
     assert folder.classes == ["colour", "grey"] and folder.labels.tolist() == [0] * 7 + [1] * 3
     images = Images(folder, size, cache=tmp_path / "cache" if cached else None)
@@ -97,6 +97,14 @@ def test_an_unreadable_image_is_named(tmp_path, length, cached):
     with pytest.raises(shoal.ShoalError, match=r"cut short\.jpg"):
         Images(Folder(tmp_path / "train"), cache=tmp_path / "cache" if cached else None)[0]
     assert not list(tmp_path.glob("cache/*.[pu]*"))
+
+
+def test_pixels_of_no_known_range_and_the_wrong_folder_are_named(tmp_path):
+    save(tmp_path / "train" / "ant" / "a.tif", Image.new("F", (9, 9), 0.5), "TIFF")
+    with pytest.raises(shoal.ShoalError, match=r"a\.tif: its pixels have 32 bits"):
+        Images(Folder(tmp_path / "train"))[0]
+    with pytest.raises(shoal.ShoalError, match="such as its train"):
+        Folder(tmp_path)
 
 
 def test_the_cache_follows_the_folder(tmp_path):

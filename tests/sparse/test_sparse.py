@@ -144,6 +144,8 @@ def test_gem_miner_is_the_published_algorithm(pools, layout, tmp_path):
         assert_close(
             {f"{name}.weight": mask.float() for name, mask in masks.whole().items()}, alive
         )
+        assert engine.full_state_dict().keys() == plain.state_dict().keys()
+        model.load_state_dict(engine.full_state_dict())
         engine.train_step(batch, squared_error)
         engine.export(tmp_path / "a.safetensors")
         saved = engine.save(tmp_path).result()
@@ -235,6 +237,38 @@ def test_a_mask_that_empties_a_layer_or_grows_is_refused(pools):
         masks.prune_at_random(0.5)
         with pytest.raises(ConfigError, match=r"cannot make it 0\.7"):
             masks.prune_at_random(0.7)
+
+    pools(2).run(body)
+
+
+def test_masks_hold_against_an_optimizers_edit_come_with_the_weights_and_shuffle(pools, tmp_path):
+    def body():
+        twins = Twins(config_of())
+        (masks := sparse.Masks(twins.engine)).prune_at_random(0.5)
+        expected, counts = masks.whole(), masks.densities()
+        for piece in twins.optimizers[0].param_groups[0]["params"]:
+            piece.data.add_(1)
+        twins.engine.save(tmp_path).result()
+        assert torch.equal(twins.model[3].weight != 0, expected["3"])
+        (other := Twins(config_of(zero=3)).engine).load(tmp_path, weights_only=True)
+        assert_close(sparse.Masks(other).whole(), expected)
+        masks.shuffle()
+        assert masks.densities() == counts and not torch.equal(masks.whole()["3"], expected["3"])
+        with pytest.raises(shoal.ShoalError, match=r"has shape \(7, 5\), not \(1,\)"):
+            masks.set(lambda _: torch.ones(1))
+
+    pools(2).run(body)
+
+
+def test_a_layer_that_is_read_but_not_called_is_refused(pools):
+    def body():
+        search = sparse.GemMiner(model := mlp(), 0.5, steps=1)
+        with pytest.raises(ConfigError, match=r"Give search\.scores to an optimizer"):
+            search.attach(shoal.Engine(model, torch.optim.SGD(search.weights), config_of()))
+        search = sparse.GemMiner(model := mlp(), 0.5, steps=1)
+        search.attach(engine := shoal.Engine(model, torch.optim.SGD(search.scores), config_of()))
+        with pytest.raises(shoal.ShoalError, match="has not called 5 in"):
+            engine.train_step(torch.ones(2, 5), lambda m, x: (m[:5](x) @ m[5].weight.t()).mean())
 
     pools(2).run(body)
 

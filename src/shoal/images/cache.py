@@ -25,12 +25,11 @@ class Cache:
                 status, name = os.stat(path), os.path.relpath(path, folder.root)
                 digest.update(ascii((name, status.st_size, status.st_mtime_ns)).encode())
             self._path = directory / f"{folder.root.name}-{side}-{digest.hexdigest()}.pixels"
-            directory.mkdir(parents=True, exist_ok=True)
-            with FileLock(
-                self._path.with_suffix(".lock")
-            ):  # the first rank packs, and the rest wait
-                if not self._path.exists():
-                    _pack(folder, self._path, side)
+            if not self._path.exists():  # one that is there may be on a read-only disk
+                directory.mkdir(parents=True, exist_ok=True)
+                with FileLock(self._path.with_suffix(".lock")):  # one rank packs, and the rest wait
+                    if not self._path.exists():
+                        _pack(folder, self._path, side)
             # The file ends with each image's height and width.
             start = self._path.stat().st_size - 8 * len(folder)
             self._shapes = (

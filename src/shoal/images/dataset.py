@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, ShoalError
 from shoal.images.cache import Cache
 from shoal.images.folder import Folder, in_colour, top_of
 
@@ -43,6 +43,8 @@ class Images(Dataset[tuple[Tensor, int]]):
             raise ConfigError(
                 f"size={size!r}, smallest={smallest!r}: expected 1 or more, and a share."
             )
+        if not isinstance(folder, Folder):
+            raise ConfigError(f"Images takes a Folder, as in Images(Folder({str(folder)!r})).")
         self._folder, self._size, self._training, self._smallest = folder, size, training, smallest
         self._shift, self._centre = shift, _CENTRE if shift is None else 1
         side = round(size / self._centre)
@@ -97,6 +99,8 @@ class Images(Dataset[tuple[Tensor, int]]):
 
 def normalise(batch: Tensor) -> Tensor:
     """From a batch of `Images` to what a network takes: fp32, channels first but last in memory."""
+    if batch.dim() != 4 or batch.shape[3] != 3:
+        raise ShoalError(f"normalise takes (images, height, width, 3), not {tuple(batch.shape)}.")
     # Whole rows of factors, since a CPU is slow to repeat three of them.
     mean, std = (
         torch.tensor(each * batch.shape[2]).to(batch.device, non_blocking=True)

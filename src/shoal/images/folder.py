@@ -13,7 +13,8 @@ from PIL import ExifTags, Image, ImageOps
 
 from shoal.errors import ShoalError, listing
 
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+_UNMISTAKABLE = ("JPEG", "PNG", "GIF", "WEBP", "TIFF")  # a text may begin as the others do
+_FORMATS = (*_UNMISTAKABLE, "BMP", "PPM")
 _BASELINE_FRAME, _SCAN, _END = 0xC0, 0xDA, b"\xff\xd9"
 _SUFFIXES = {"jpg", "jpeg", "png", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm"}
 
@@ -36,6 +37,8 @@ class Folder:
             raise ShoalError(f"Cannot read the image folder {self.root}: {error}") from None
         if not (found := {name: files for name, files in sorted(found.items()) if files}):
             raise ShoalError(f"{self.root} has no images in folders of their classes.")
+        if "train" in found and found.keys() <= {"train", "val", "valid", "validation", "test"}:
+            raise ShoalError(f"{self.root} holds a data set's parts; name one, such as its train.")
         self.classes = list(found if classes is None else classes)
         if unknown := found.keys() - set(self.classes):
             raise ShoalError(
@@ -59,6 +62,8 @@ class Folder:
         """Upright, and not yet decoded if it was upright already. Any failure inside names it."""
         try:
             with Image.open(self.path(index), formats=_FORMATS) as image:
+                if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+                    raise ValueError("its pixels have 32 bits, and no known range")
                 is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
                 yield ImageOps.exif_transpose(image) if is_turned else image
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
@@ -94,12 +99,12 @@ def in_colour(image: Image.Image) -> Image.Image:
 
 
 def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
+    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
 
 
 def _is_image(path: Path) -> bool:
     try:
-        with Image.open(path, formats=_FORMATS):
+        with Image.open(path, formats=_UNMISTAKABLE):
             return True
     except Image.UnidentifiedImageError:
         return False

@@ -9,7 +9,7 @@ from shoal.checkpoint.reader import Checkpoint, Copy
 from shoal.checkpoint.snapshot import Snapshot
 from shoal.errors import CheckpointError, listing
 from shoal.structure import plain_name
-from shoal.zero.unit import Slot
+from shoal.zero.unit import MASK, Slot
 
 _PREFIX = "beside"
 
@@ -22,25 +22,26 @@ def save_extras(slots: Iterable[Slot], snapshot: Snapshot) -> None:
 
 
 def plan_extras(
-    slots: list[Slot], checkpoint: Checkpoint, device: torch.device
+    slots: list[Slot], checkpoint: Checkpoint, device: torch.device, masks_only: bool
 ) -> Callable[[], None]:
-    """Check and verify everything now, and return the function that replaces all the extras."""
+    """Check and verify everything now, and return the function that gives these slots theirs."""
     by_name = {plain_name(slot.record.name): slot for slot in slots}
     extras: dict[Slot, dict[str, torch.Tensor]] = {slot: {} for slot in slots}
     copies: list[Copy] = []
     for name in (each for each in checkpoint.manifest["tensors"] if each.startswith(f"{_PREFIX}/")):
         _, kind, owner = name.split("/", 2)
-        slot, dtype = by_name[owner], checkpoint.form(name)[0]
-        extras[slot][kind] = values = torch.empty(slot.own_numel, dtype=dtype, device=device)
-        copies += [
-            c for start, box in slot.boxes(values) for c in checkpoint.copies(name, start, box)
-        ]
+        if (slot := by_name.get(owner)) and (kind == MASK or not masks_only):
+            values = torch.empty(slot.own_numel, dtype=checkpoint.form(name)[0], device=device)
+            extras[slot][kind] = values
+            for start, box in slot.boxes(values):
+                copies += checkpoint.copies(name, start, box)
 
     def apply() -> None:
         for destination, values in copies:
             destination.copy_(values)
         for slot, loaded in extras.items():
-            slot.extras.clear()
+            if not masks_only:
+                slot.extras.clear()
             slot.extras.update(loaded)
 
     return apply

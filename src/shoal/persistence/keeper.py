@@ -208,17 +208,18 @@ class Keeper:
             [manifest["model"]["extra_state"], manifest["extra"]]
         )
         whole_run = bool(self._optimizers.all) and not weights_only
-        first, last = [], []
-        if whole_run:  # masks come before the weights that they are applied to
-            first = [plan_extras(self._weights.slots, checkpoint, self._mesh.device)]
-            last = [self._run.plan(checkpoint), plan_attached(self.attached, checkpoint)]
+        slots = [self._state.slots[name] for name in names if name in self._state.slots]
+        restore_extras = plan_extras(slots, checkpoint, self._mesh.device, masks_only=weights_only)
+        rest = (
+            [self._run.plan(checkpoint), plan_attached(self.attached, checkpoint)]
+            if whole_run
+            else []
+        )
         self._roll.meet("the check of the checkpoint")
-        for apply in first:
-            apply()
-        self._state.fill(names, copies)
+        self._state.fill(names, copies, restore_extras)
         self._state.set_extra_state(extra_state)
-        for apply in last:
-            apply()
+        for restore in rest:
+            restore()
         if whole_run and extra is not None and manifest["extra_step"] != self._updater.steps:
             warnings.warn(
                 f"SIGTERM saved step {self._updater.steps} with the `extra` of step "

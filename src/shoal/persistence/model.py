@@ -16,7 +16,7 @@ from shoal.comm.mesh import Mesh
 from shoal.errors import CheckpointError, listing
 from shoal.structure import named_persistent_buffers, plain_name
 from shoal.zero.sharding import Sharding
-from shoal.zero.unit import Slot
+from shoal.zero.unit import AVERAGE, Slot
 
 
 class ModelState:
@@ -142,11 +142,20 @@ class ModelState:
         return list(found), (copy for each in copies for copy in each)
 
     @torch.no_grad()
-    def fill(self, names: list[str], copies: Iterable[Copy]) -> None:
+    def fill(
+        self,
+        names: list[str],
+        copies: Iterable[Copy],
+        restore_extras: Callable[[], None] = lambda: None,
+    ) -> None:
         self._sharding.custody.weights.stand_still()
         for destination, values in copies:
             destination.copy_(values)
-        self._sharding.loaded([self.slots[name] for name in names if name in self.slots], names)
+        slots = [self.slots[name] for name in names if name in self.slots]
+        for slot in slots:
+            slot.extras.pop(AVERAGE, None)  # it was of other weights
+        restore_extras()
+        self._sharding.loaded(slots, names)
 
     def set_extra_state(self, extras: dict[str, Any]) -> None:
         for name, module in self.with_extra_state().items():

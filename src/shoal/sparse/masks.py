@@ -1,7 +1,7 @@
 """Masks on a model's convolution and linear weights, at an exact density on any layout."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -90,19 +90,23 @@ def narrow(
     return keep_largest(shards, ranked, round(density * size), seed)
 
 
-def refuse_empty(shards: Sequence[Shard], kept: Sequence[Tensor]) -> None:
+def apply_masks(shards: Sequence[Shard], kept: Sequence[Tensor]) -> None:
     counts = counts_of(shards, kept)
     if empty := [shard.name for shard, count in zip(shards, counts, strict=True) if not count]:
         raise ShoalError(
             f"This mask would leave nothing of {listing(empty)}, so it was not applied. Choose a "
             "higher density, or keep those layers dense with `skip`."
         )
+    for shard, each in zip(shards, kept, strict=True):
+        shard.mask(each)
 
 
 class Masks:
     """Every rank makes each call. Pruned weights are zero from then on, and checkpoints know it."""
 
     def __init__(self, engine: Engine, skip: Selectors = (), seed: int = 0) -> None:
+        if not isinstance(engine, Engine):
+            raise ConfigError(f"Masks takes the engine, not a {type(engine).__name__}.")
         self._engine, self._seed = engine, seed
         self._layers = prunable(engine.model, skip)
         self._weights = [weight_of(layer) for layer in self._layers.values()]
@@ -122,23 +126,24 @@ class Masks:
             pairs = zip(self._layers, shards, strict=True)
             return {name: shard.whole(shard.kept).cpu() for name, shard in pairs}
 
-    def set(self, masks: Mapping[str, Tensor]) -> None:
-        """From masks like those of `whole`, which may be made as they are asked for."""
+    def set(self, masks: Mapping[str, Tensor] | Callable[[str], Tensor]) -> None:
+        """From masks like those of `whole`, or a function that makes each from its name."""
+        mask_of = masks if callable(masks) else masks.__getitem__
         with self._engine.shards(self._weights) as shards:
             pairs = zip(self._layers, shards, strict=True)
-            self._apply(shards, [shard.of(masks[name].bool()) for name, shard in pairs])
+            apply_masks(shards, [shard.of(mask_of(name).bool()) for name, shard in pairs])
 
     def prune_by_magnitude(self, density: float) -> None:
         """Keep the largest weights, over all layers."""
         check_density(density)
         with self._engine.shards(self._weights) as shards:
             sizes = [shard.values.abs() for shard in shards]
-            self._apply(shards, narrow(shards, sizes, density, self._seed))
+            apply_masks(shards, narrow(shards, sizes, density, self._seed))
 
     def prune_at_random(self, density: float) -> None:
         check_density(density)
         with self._engine.shards(self._weights) as shards:
-            self._apply(shards, narrow(shards, [*map(self._lots, shards)], density, self._seed))
+            apply_masks(shards, narrow(shards, [*map(self._lots, shards)], density, self._seed))
 
     def prune_by_smart_ratio(self, density: float, vgg: bool = False) -> None:
         """Random positions, with more of them in early layers (Su and others, 2020)."""
@@ -147,14 +152,17 @@ class Masks:
 
     def shuffle(self) -> None:
         """A check: move each layer's mask at random. What it had pruned is 0, until `rewind`."""
-        self.deal(self._counts())
+        self.deal(self._counts(), f"shuffle {self._engine.steps}")
 
-    def deal(self, counts: Sequence[int]) -> None:
+    def deal(self, counts: Sequence[int], occasion: str = "lots") -> None:
         """Keep this many weights of each layer, at random."""
         with self._engine.shards(self._weights) as shards:
             pairs = zip(shards, counts, strict=True)
-            kept = [keep_largest([s], [self._lots(s)], count, self._seed)[0] for s, count in pairs]
-            self._apply(shards, kept)
+            kept = [
+                keep_largest([s], [self._lots(s, occasion)], count, self._seed)[0]
+                for s, count in pairs
+            ]
+            apply_masks(shards, kept)
 
     def reinitialise(self) -> None:
         """A check: draw the weights that are kept anew, Kaiming-normal."""
@@ -183,13 +191,8 @@ class Masks:
         with self._engine.shards(self._weights) as shards:
             return counts_of(shards, (shard.kept for shard in shards))
 
-    def _lots(self, shard: Shard) -> Tensor:
-        return uniform(f"{self._seed} lots {shard.name}", shard.indices())
-
-    def _apply(self, shards: Sequence[Shard], kept: Sequence[Tensor]) -> None:
-        refuse_empty(shards, kept)
-        for shard, each in zip(shards, kept, strict=True):
-            shard.mask(each)
+    def _lots(self, shard: Shard, occasion: str = "lots") -> Tensor:
+        return uniform(f"{self._seed} {occasion} {shard.name}", shard.indices())
 
 
 def smart_ratio(sizes: Sequence[int], density: float, vgg: bool) -> list[int]:

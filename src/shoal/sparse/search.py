@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from shoal.engine import Engine, Shard, StepResult
-from shoal.errors import ConfigError, ShoalError
+from shoal.errors import CheckpointError, ConfigError, ShoalError, listing
 from shoal.hooks import Handle, swapped, wrap_forward
 from shoal.operations import StandIn
 from shoal.sparse.hashing import uniform
 from shoal.sparse.masks import (
     Masks,
     Selectors,
+    apply_masks,
     check_density,
     counts_of,
     fan_in,
     narrow,
     prunable,
-    refuse_empty,
     weight_of,
 )
 from shoal.sparse.selection import Cutoff, find_cutoff
@@ -41,6 +41,20 @@ class _Masked(torch.autograd.Function):
         return None, gradient * ctx.saved_tensors[0], None
 
 
+def _is_spent(layer: Any) -> bool:
+    return vars(layer.scores).get("exported") is False
+
+
+def _leave_out_scores(layer: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    if _is_spent(layer):
+        del state[f"{prefix}scores"]
+
+
+def _expect_no_scores(layer: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    if _is_spent(layer):
+        state.setdefault(f"{prefix}scores", layer.scores)
+
+
 class Search(ABC):
     """Make it before the optimizers and the engine. It gives each layer a parameter `scores`."""
 
@@ -48,16 +62,17 @@ class Search(ABC):
         self, model: nn.Module, density: float, steps: int, rounds: int, skip: Selectors, seed: int
     ) -> None:
         check_density(density)
-        if not (isinstance(steps, int) and isinstance(rounds, int) and 1 <= rounds <= steps):
-            raise ConfigError(f"steps={steps!r}, rounds={rounds!r}: expected 1 <= rounds <= steps.")
+        if not (isinstance(steps, int) and isinstance(rounds, int) and min(steps, rounds) >= 1):
+            raise ConfigError(f"steps={steps!r}, rounds={rounds!r}: expected whole numbers from 1.")
         self.is_finished = False
         self._model, self._density, self._skip, self._seed = model, density, skip, seed
-        self._steps, self._rounds, self._taken = steps, rounds, 0
+        self._steps, self._rounds, self._taken = steps, min(rounds, steps), 0
         self._layers = prunable(model, skip)
         if any(hasattr(layer, "scores") for layer in self._layers.values()):
             raise ConfigError("The model's layers have scores already.")
         self.weights = [each for each in model.parameters() if each.requires_grad]
         self.scores = [self._add_scores(layer) for layer in self._layers.values()]
+        self._ran: set[str] = set()
         self._handles: list[Handle] = []
         self._set_phase()
 
@@ -68,6 +83,8 @@ class Search(ABC):
         self._engine, self._masks = engine, Masks(engine, self._skip, self._seed)
         engine.attach("sparse", self)
         with engine.shards(self.scores) as shards:
+            if not all(shard.has_optimizer for shard in shards):
+                raise ConfigError("Give search.scores to an optimizer, and that to the engine.")
             for layer, shard in zip(self._layers.values(), shards, strict=True):
                 self._begin(
                     shard, uniform(f"{self._seed} scores {shard.name}", shard.indices()), layer
@@ -77,35 +94,45 @@ class Search(ABC):
 
     def finish(self, shuffle: bool = False) -> None:
         """Fix the mask, and let the weights train. `shuffle` moves it at random, as a check."""
-        if self.is_finished or self._taken < self._steps:
-            raise ShoalError(f"finish() comes once, after step {self._steps} of the search.")
+        if self.is_finished:
+            raise ShoalError("The search has finished already.")
+        if self._taken < self._steps:
+            raise ShoalError(f"The search has taken {self._taken} of its {self._steps} steps.")
         with self._engine.shards(self.scores) as shards:
             kept = [self._found(name, s) for name, s in zip(self._layers, shards, strict=True)]
             counts = counts_of(shards, kept)
-        if shuffle:
-            self._masks.deal(counts)
-        else:
-            self._masks.set(
-                _Wholes(dict(zip(self._layers, zip(shards, kept, strict=True), strict=True)))
-            )
-        with self._engine.shards(self.scores) as shards:
+            found = dict(zip(self._layers, zip(shards, kept, strict=True), strict=True))
+            if shuffle:
+                self._masks.deal(counts)
+            else:
+                self._masks.set(lambda name: found[name][0].whole(found[name][1]))
             for shard in shards:
                 shard.forget_optimizer_state()
+                shard.extras.clear()
         self.is_finished = True
         self._set_phase()
 
     def after_step(self, result: StepResult) -> None:
         if not self.is_finished:
             before, self._taken = self._round, self._taken + 1
+            if self._round > before:
+                self._check_all_ran()
             self._advance(self._round > before)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self._taken, "finished": self.is_finished}
+        return {"steps": self._taken, "finished": self.is_finished, "plan": self._plan}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["plan"] != self._plan:
+            raise CheckpointError(f"The checkpoint's search is {state['plan']}, not {self._plan}.")
         self._taken, self.is_finished = state["steps"], state["finished"]
+        self._ran = set(self._layers) if self._round else self._ran
         self._set_phase()
         self._refresh()
+
+    @property
+    def _plan(self) -> str:
+        return f"{type(self).__name__}(density={self._density}, steps={self._steps})"
 
     @property
     def _round(self) -> int:
@@ -131,11 +158,26 @@ class Search(ABC):
     def _refresh(self) -> None:  # noqa: B027 (not every method has any)
         """Work out again what follows from the scores."""
 
+    def _check_all_ran(self) -> None:
+        """A weight that the model reads without calling its layer is not masked."""
+        with self._engine.shards(self.scores[:1]) as [shard]:
+            mine = torch.tensor(
+                [name in self._ran for name in self._layers], device=self._engine.device
+            )
+            ran = shard.total(mine.int()).tolist()
+        if idle := [name for name, ranks in zip(self._layers, ran, strict=True) if not ranks]:
+            raise ShoalError(
+                f"The model has not called {listing(idle)} in a round of the search, so their "
+                "scores mean nothing. Keep them dense with `skip`."
+            )
+
     def _add_scores(self, layer: nn.Module) -> nn.Parameter:
         weight = weight_of(layer)
         zeros = torch.zeros(()).expand(weight.shape) if weight.is_meta else torch.zeros_like(weight)
         layer.scores = scores = nn.Parameter(zeros.float())
         vars(scores)["keep_fp32"] = True
+        layer.register_state_dict_post_hook(_leave_out_scores)
+        layer.register_load_state_dict_pre_hook(_expect_no_scores)
         return scores
 
     def _set_phase(self) -> None:
@@ -157,24 +199,9 @@ class Search(ABC):
             return forward(*args, **kwargs)
         if not hasattr(self, "_engine"):
             raise ShoalError("Call search.attach(engine) before running the model.")
+        self._ran.add(name)
         with swapped([(table, "weight", self._masked(name, table["weight"], table["scores"]))]):
             return forward(*args, **kwargs)
-
-
-class _Wholes(Mapping[str, Tensor]):
-    """One layer's mask at a time."""
-
-    def __init__(self, parts: dict[str, tuple[Shard, Tensor]]) -> None:
-        self._parts = parts
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._parts[name][0].whole(self._parts[name][1])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._parts)
-
-    def __len__(self) -> int:
-        return len(self._parts)
 
 
 class GemMiner(Search):
@@ -211,10 +238,7 @@ class GemMiner(Search):
         if round_is_over:
             with self._engine.shards(self.scores) as shards:
                 values = [-shard.values if self._invert else shard.values for shard in shards]
-                kept = narrow(shards, values, self._density_now, self._seed)
-                refuse_empty(shards, kept)
-                for shard, each in zip(shards, kept, strict=True):
-                    shard.mask(each)
+                apply_masks(shards, narrow(shards, values, self._density_now, self._seed))
 
     def _found(self, name: str, shard: Shard) -> Tensor:
         return shard.kept if self._unflag else shard.values > 0.5

@@ -24,6 +24,7 @@ class Accumulation:
         self.gradients = gradients
         self.scale = scale
         self.calls, self.before_backward = 0, lambda: None
+        self.rows_interact = False  # so those of a loss with no weight still get a gradient
         self.weight = 0.0  # of this rank's losses
         # Weights are counted in this unit, the first that any rank saw. So equal weights cost no
         # rounding, and thousands of tokens do not push fp16 out of range.
@@ -50,7 +51,9 @@ class Accumulation:
         if weight:  # otherwise its mean is 0/0
             self.weight += weight * (self._mesh.tensor.rank == 0)  # a group has one loss
             self.loss_sum += loss.detach().to(self.loss_sum).reshape(()) * weight
-        return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * self._scale
+        return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * (
+            self._scale * (weight > 0)
+        )
 
     def backward(
         self,
@@ -65,12 +68,12 @@ class Accumulation:
         """From a loss that `count` gave, or from a stage's outputs. See `Gradients.backward`."""
         self.before_backward()
         self.calls += 1
-        if weight == 0:
+        if weight == 0 and not self.rows_interact:
             return lambda: None
-        if not self.weight_unit:
+        if weight and not self.weight_unit:
             heaviest_first = -2000 - math.ceil(math.log2(weight))
             self._mesh.roll.ask("calibrate", order=heaviest_first, value=weight, local=True)
-        turn = Turn(weight / self.weight_unit, last, again)
+        turn = Turn(weight / self.weight_unit if weight else 1.0, last, again)
         return self.gradients.backward(outputs, gradients, turn, defer)
 
     def finish(self) -> Totals:

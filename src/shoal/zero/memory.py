@@ -16,7 +16,7 @@ class Memory:
 
     weights: int
     gradients: int
-    optimizer: int  # its state, and the masters where they are not the weights themselves
+    optimizer: int  # its state, masks and averages, and the masters where they are not the weights
     unsharded: int  # what each rank would hold at stage 0, with the model whole
 
     @property
@@ -41,6 +41,7 @@ def measure_memory(units: list[Unit], optimizers: Optimizers, mesh: Mesh, zero: 
             * (unit.dtype.itemsize + master + gradient)
         )
     leaves = tree_leaves([list(optimizer.state.values()) for optimizer in optimizers.all])
+    leaves += [each for unit in units for slot in unit.slots for each in slot.extras.values()]
     state = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
     whole += sum(mesh.roll.share_json(state)) // mesh.replicas.size
     return Memory(weights, gradients, masters + state, whole)

@@ -106,9 +106,10 @@ class Sharding:
     def publish(self) -> None:
         """Bring the weights up to date with an optimizer's own edits."""
         self.custody.weights.stand_still()
+        self.optimizers.joined.give_back(self.optimizers.pieces)
         for slot in self.optimizers.pieces:
             slot.changes += 1
-        self.optimizers.joined.give_back(self.optimizers.pieces)
+            slot.constrain()
         self.custody.weights.publish(self.custody.weights.units)
         self.optimizers.note_published()
 

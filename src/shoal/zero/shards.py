@@ -10,7 +10,7 @@ from shoal.comm.mesh import Mesh
 from shoal.errors import ShoalError
 from shoal.structure import is_held, plain_name
 from shoal.zero.sharding import Sharding
-from shoal.zero.unit import MASK, Slot, assemble
+from shoal.zero.unit import AVERAGE, MASK, Slot, assemble
 
 
 class Shard:
@@ -21,6 +21,7 @@ class Shard:
         # Exactly one of the ranks that have an element counts it.
         self.counts = slot.unit.is_first_copy(mesh) and mesh.replicas.rank == 0
         self.extras = slot.extras  # tensors like `values`, which checkpoints hold too
+        self.has_optimizer = slot in sharding.optimizers.pieces
         self.was_set = False
         self._slot, self._sharding, self._mesh = slot, sharding, mesh
 
@@ -37,7 +38,9 @@ class Shard:
     @property
     def kept(self) -> Tensor:
         """Where the mask leaves the weight free."""
-        return self.extras.get(MASK, torch.ones_like(self.values, dtype=torch.bool))
+        if MASK in self.extras:
+            return self.extras[MASK]
+        return torch.ones(self._slot.own_numel, dtype=torch.bool, device=self._mesh.device)
 
     def mask(self, kept: Tensor) -> None:
         """From now on, the other elements and their gradients are zero."""
@@ -49,11 +52,17 @@ class Shard:
         self._slot.limits = low, high
 
     def forget_optimizer_state(self) -> None:
+        """And the moving average."""
+        self.extras.pop(AVERAGE, None)
         for state in self._sharding.optimizers.states([self._slot]):
             state.clear()
 
     def of(self, whole: Tensor) -> Tensor:
         """This rank's elements of a tensor of the parameter's shape."""
+        if whole.shape != self.shape:
+            raise ShoalError(
+                f"`{self.name}` has shape {tuple(self.shape)}, not {tuple(whole.shape)}."
+            )
         slot, flat = self._slot, whole.new_empty(self.shape.numel(), device=self._mesh.device)
         slot.record.shaped(flat).copy_(whole)
         return slot.part_of(flat)[slot.own].clone()
@@ -83,7 +92,9 @@ def lend_shards(
     slots = []
     for parameter in parameters:
         if not is_held(parameter) or parameter._custody is not sharding.custody:  # type: ignore[attr-defined]
-            raise ShoalError("shards() takes parameters of this engine's model.")
+            raise ShoalError(
+                "shards() takes parameters that the model had when the engine was built."
+            )
         slots.append(parameter._slot)  # type: ignore[attr-defined]
     sharding.custody.weights.stand_still()
     shards = [Shard(slot, sharding, mesh) for slot in slots]

@@ -17,7 +17,8 @@ from shoal.geometry import Bounds, boxes, sliced_layout, whole_layout, within
 from shoal.structure import Record
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-MASK = "mask"  # among a slot's extras: where its weights are free, and not held at zero
+# Among a slot's extras: where its weights are free and not held at zero, and their moving average.
+MASK, AVERAGE = "mask", "average"
 _NORM_PIECE = 1 << 18  # the CPU kernel sums in fp32, and drifts over longer runs
 
 

@@ -143,7 +143,7 @@ class Weights:
         """Make rank `source`'s flat values the true ones. All ranks must have agreed to this."""
         self._mesh.world.broadcast(values, source)
         self.set(slot, values)
-        if MASK in slot.extras:
+        if MASK in slot.extras or slot.limits:
             slot.constrain()
             self.publish([slot.unit])
 
