@@ -90,7 +90,7 @@ def test_a_users_plan_at_every_stage(pools, zero, transport):
     pools(4).run(body)
 
 
-def test_data_tensor_and_pipeline_together():
+def test_data_tensor_and_pipeline_together(pools):
     def body():
         for schedule, transport, by_token in ("1f1b", "collective", False), ("zb-v", "auto", True):
             options = {"schedule": schedule, "transport": transport, "sequence_parallel": by_token}
@@ -108,7 +108,8 @@ def test_data_tensor_and_pipeline_together():
             expected = pytest.approx(causal_lm(twins.plain, padded(0))[0].item(), rel=1e-4)
             assert twins.engine.evaluate([twins.share(padded(0))], causal_lm) == expected
 
-    shoal.launch(body, 8)
+    pools(8).run(body)
+    pools(8).stop()
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
