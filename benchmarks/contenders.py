@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -130,9 +131,10 @@ def deepspeed_config(setting: Setting, stage: int) -> dict[str, Any]:
     }
 
 
-def deepspeed_engine(model: nn.Module, setting: Setting, stage: int, **more: Any) -> Any:
-    import deepspeed
-
+def deepspeed_engine(
+    model: nn.Module, setting: Setting, stage: int, package: str = "deepspeed", **more: Any
+) -> Any:
+    deepspeed = import_module(package)
     _suit_sharded_peers(model, setting)
     config = deepspeed_config(setting, stage) | more
     return deepspeed.initialize(model=model, optimizer=adamw(model), config=config)[0]

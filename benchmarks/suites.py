@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks import contenders, gpu, pipelines, tensor
+from benchmarks import contenders, gpu, interfaces, pipelines, tensor
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ def _within_stage(rank: int, ranks: int) -> int:
 
 SUITES = {
     "zero": Suite(contenders.CONTENDERS, ("gpt", "gpt2"), ("bf16", "fp32")),
+    "interfaces": Suite(interfaces.CONTENDERS, ("gpt",), ("bf16", "fp32")),
     "images": Suite(contenders.ON_IMAGES, ("cnn", "resnet18"), ("bf16", "fp32")),
     "pipeline": Suite(pipelines.ALONE, ("gpt-8x64",), data_rank=_within_stage),
     "pipeline-zero": Suite(pipelines.SHARDED, ("gpt-8x64",), ranks=4, data_rank=_within_stage),

@@ -1,6 +1,6 @@
 """Runs jobs on two network namespaces as if they were hosts, and cuts the link between them.
 
-It needs root and iproute2, and tries `mpirun` too if that is installed.
+It needs root and iproute2, and tries `mpirun` and `sshd` too if they are installed.
 """
 
 import os
@@ -75,7 +75,53 @@ def run(folder: Path, restarts: int, cut: bool) -> list[subprocess.Popen[str]]:
     return jobs
 
 
+@contextmanager
+def ssh_servers(folder: Path) -> Iterator[list[object]]:
+    """A server on each host. Gives a command that runs another with an ssh that trusts them."""
+    key, client = folder / "key", folder / "ssh"
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+    (folder / "known").write_text(f"* {(folder / 'key.pub').read_text()}")
+    options = f"-F none -i {key} -o UserKnownHostsFile={folder / 'known'}"
+    client.write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} {options} "$@"\n')
+    client.chmod(0o700)
+    Path("/run/sshd").mkdir(exist_ok=True)
+    sshd = [shutil.which("sshd"), "-D", "-f/dev/null", f"-h{key}", "-oPidFile=none"]
+    sshd += [f"-oAuthorizedKeysFile={key}.pub", "-oStrictModes=no", "-oPasswordAuthentication=no"]
+    servers = [
+        start(host, *sshd, f"-oListenAddress={address}")
+        for host, address in zip(HOSTS, ADDRESSES, strict=True)
+    ]
+    time.sleep(1)
+    try:
+        yield ["env", f"PATH={folder}:{os.environ['PATH']}"]
+    finally:
+        for server in servers:
+            server.kill()
+
+
+def over_ssh() -> None:
+    for title, second, hold, wanted in (
+        ("A hostfile", ADDRESSES[1], False, (0, "steps 0 to 30 on 3 ranks")),
+        ("A hostfile, with SIGTERM", ADDRESSES[1], True, (143, "on SIGTERM")),
+        ("A hostfile with a wrong host", "192.0.2.3", False, (1, "ssh did not reach 192.0.2.3")),
+    ):
+        with two_hosts() as folder, ssh_servers(folder) as with_keys:
+            (folder / "hosts").write_text(f"{ADDRESSES[0]} slots=2\n{second} slots=1\n")
+            (work := folder / "it's $HOME").mkdir()
+            launch = [sys.executable, "-m", "shoal", "run", "--hostfile", folder / "hosts"]
+            job = start(HOSTS[0], *with_keys, *launch, JOB, work, *["--hold"] * hold)
+            if hold:
+                while len(list(work.glob("pid-*"))) < 3 and job.poll() is None:
+                    time.sleep(0.1)
+                job.terminate()
+                time.sleep(1)
+                (work / "go").touch()
+            expect(title, [job], wanted)
+
+
 def main() -> None:
+    if shutil.which("sshd"):
+        over_ssh()
     with two_hosts() as folder:
         expect("Two hosts", run(folder, 0, cut=False), (0, "steps 0 to 30 on 4 ranks"), (0, ""))
     with two_hosts() as folder:

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from shoal.config import Config
+from shoal.config import Config, LossScaling
 from shoal.errors import ShoalError
 
 if TYPE_CHECKING:
@@ -11,7 +11,16 @@ if TYPE_CHECKING:
     from shoal.engine import Engine, StepResult
     from shoal.launcher import launch
 
-__all__ = ["Config", "Engine", "ShoalError", "StepResult", "launch", "losses", "sparse"]
+__all__ = [
+    "Config",
+    "Engine",
+    "LossScaling",
+    "ShoalError",
+    "StepResult",
+    "launch",
+    "losses",
+    "sparse",
+]
 
 # These import torch, which takes seconds that `shoal --help` should not.
 _HOMES = {"Engine": "engine", "StepResult": "engine", "launch": "launcher"}

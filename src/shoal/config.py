@@ -9,7 +9,6 @@ from typing import Literal, get_args, get_origin
 from shoal.errors import ConfigError
 
 # Options that act only beside another.
-
 _NEEDS = {
     "schedule": "pipeline",
     "cuts": "pipeline",
@@ -20,6 +19,22 @@ _NEEDS = {
     "partition_activations": "recompute",
     "offload_dir": "offload",
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossScaling:
+    """How the scale of an fp16 loss halves on overflow, and doubles after a run of good steps."""
+
+    initial: float = 2.0**16
+    window: int = 2000  # good steps before it doubles
+    hysteresis: int = 1  # it halves from this overflow on, counted since it last doubled
+    consecutive: bool = False  # counted since the last good step instead
+    minimum: float = 0.0
+
+    def __post_init__(self) -> None:
+        counts = all(_is_positive(each, int) for each in (self.window, self.hysteresis))
+        if not (counts and _is_positive(self.initial) and 0 <= self.minimum <= self.initial):
+            raise ConfigError(f"{self}: expected counts from 1, and 0 <= minimum <= initial.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +66,7 @@ class Config:
     keep_fp32: tuple[str | type, ...] = ()
     sync_batch_norm: bool = False
     average: float | None = None
-    loss_scale: float | None = None
+    loss_scale: float | LossScaling | None = None
     max_skipped_steps: int = 20
     kernels: Literal["auto", "stock"] = "auto"
     device: Literal["auto", "cpu", "cuda", "xpu"] = "auto"
@@ -69,7 +84,8 @@ class Config:
             self._require(name, _is_positive(getattr(self, name), int), "a whole number from 1")
         for name in ("clip_norm", "loss_scale"):
             value = getattr(self, name)
-            self._require(name, value is None or _is_positive(value), "None or a number above 0")
+            valid = value is None or (name == "loss_scale" and isinstance(value, LossScaling))
+            self._require(name, valid or _is_positive(value), "None or a number above 0")
         decays = self.average is None or (_is_positive(self.average) and self.average < 1)
         self._require("average", decays, "None, or a decay above 0 and below 1")
         self._require("timeout", _is_positive(self.timeout), "a number of seconds above 0")

@@ -1,11 +1,12 @@
 """The engine: assembly, and the public methods."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +27,7 @@ from shoal.data.random_state import share_generators
 from shoal.errors import ConfigError, ShoalError
 from shoal.evaluation import Tally, evaluating
 from shoal.kernels import allocator
-from shoal.persistence.keeper import Keeper
+from shoal.persistence.keeper import Keeper, Order, Wanted
 from shoal.pipeline.cut import cut_model
 from shoal.pipeline.runner import BatchFunction, Runner
 from shoal.wrapping import Wrapping
@@ -55,6 +56,8 @@ class Engine:
     and all ranks start from rank 0's weights. `init(model)` sets a meta-device model's weights
     in place of its own initialisers.
     """
+
+    _open: ClassVar[WeakSet["Engine"]] = WeakSet()
 
     def __init__(
         self,
@@ -103,13 +106,22 @@ class Engine:
         self._keeper = Keeper(
             model, self._sharding, self._updater, schedulers, self._positions, mesh, keeper_of
         )
-        self._closed = False
+        self._open.add(self)
         self._average = Average(model, config.average, self.shards) if config.average else None
         if self._average:
             self.attach("average", self._average)
         allocator.return_freed_memory()
         if self.device.type == "cpu":
             allocator.keep_freed_memory()
+
+    @classmethod
+    def holding(cls, parameter: Tensor) -> "Engine | None":
+        """The engine that a parameter belongs to."""
+        return next((each for each in cls._open if each._custody.slot_of(parameter)), None)
+
+    @property
+    def loss_scale(self) -> float:
+        return self._custody.accumulation.scale.value if self._custody.accumulation.scale else 1.0
 
     @property
     def steps(self) -> int:
@@ -127,16 +139,22 @@ class Engine:
             self._runner.train(split(batch, self.config.micro_batches), loss_fn)
             return self._step(by_hand=False)
 
-    def backward(self, loss: Tensor, weight: float | Tensor | None = None) -> None:
+    def backward(
+        self, loss: Tensor, weight: float | Tensor | None = None, *, out_of: float | None = None
+    ) -> None:
         """Add a mean loss to the next step's weighted mean.
 
         By default each call counts once, and ranks count by their shares of the loader's batch.
+        `out_of` stands for the sum of this rank's weights, so with 1 its losses add up.
         """
         with self._training("backward"):
             share = self._positions.take_share()
             weight = share if weight is None else check_weight(weight)
             accumulation = self._custody.accumulation
-            accumulation.backward([accumulation.count(loss, weight)], [None], weight)
+            root = accumulation.count(loss, weight)
+            if out_of is not None:
+                accumulation.take_over(check_weight(out_of))
+            accumulation.backward([root], [None], weight)
 
     def step(self) -> StepResult:
         """Update the weights from all ranks' `backward` calls since the last step."""
@@ -180,16 +198,24 @@ class Engine:
         return Loader(dataset, batch_size, share, position, **options)
 
     def save(
-        self, folder: str | PathLike[str], extra: Any = None, *, keep: int | None = None
+        self,
+        folder: str | PathLike[str],
+        extra: Any = None,
+        *,
+        keep: int | None = None,
+        frozen: bool = True,
+        on_sigterm: bool = True,
     ) -> Future[Path]:
         """Add a checkpoint to `folder`, in the background. `.result()` waits until it is durable.
 
         Once it is, all but the newest `keep` go. `extra`, or what it returns if it is a
-        function, is rank 0's, and `load` returns it.
+        function, is rank 0's, and `load` returns it. Without `frozen`, frozen weights are left
+        out. With `on_sigterm`, that signal saves here too.
         """
         with self._collective("save"):
             self._updater.check_model()
-            return self._keeper.save(Path(folder).expanduser(), extra, keep)
+            order = Order(Path(folder).expanduser().resolve(), extra, keep, frozen)
+            return self._keeper.save(order, on_sigterm)
 
     def load(
         self,
@@ -198,14 +224,18 @@ class Engine:
         *,
         weights_only: bool = False,
         strict: bool = True,
+        without: Collection[str] = (),
+        on_sigterm: bool = True,
     ) -> Any:
         """Resume from the newest checkpoint in `folder`, or from one, and return its `extra`.
 
-        A safetensors file, or a Hugging Face folder or name, gives weights only.
+        It may be DeepSpeed's. A safetensors file, or a Hugging Face folder or name, gives weights
+        only. `without` may name "optimizers" and "schedulers", which then stay as they are.
         """
         with self._collective("load"):
             self._updater.check_model()
-            return self._keeper.load(fspath(folder), missing_ok, weights_only, strict)
+            wanted = Wanted.of(weights_only or not strict, without, strict)
+            return self._keeper.load(fspath(folder), missing_ok, wanted, on_sigterm)
 
     def export(self, path: str | PathLike[str], dtype: torch.dtype | None = None) -> None:
         """Write the weights to a `.safetensors` file, or a folder that `from_pretrained` loads."""
@@ -215,21 +245,38 @@ class Engine:
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """A copy of the model's state dict on the CPU, with whole fp32 weights, on every rank."""
-        with nullcontext() if self._custody.weights.lent else self._collective("full_state_dict"):
+        all_lent = self._custody.weights.all_lent
+        with nullcontext() if all_lent else self._collective("full_state_dict"):
             return whole.full_state_dict(self.model, self._custody)
 
     @contextmanager
-    def gathered(self) -> Iterator[nn.Module]:
-        """Inside, the model is an ordinary one with whole fp32 weights. Edits persist."""
-        if self._custody.weights.lent:
+    def gathered(
+        self, parameters: Iterable[Tensor] | None = None, *, editor: int | None = None
+    ) -> Iterator[nn.Module]:
+        """Inside, the model is an ordinary one with whole fp32 weights, or has these as such.
+
+        Edits persist: those of rank `editor`, or of the first rank that made any.
+        """
+        lent = self._custody.weights.lent
+        slots = [each for each in self._custody.slots_of(parameters) if each not in lent]
+        if not slots:
             yield self.model
             return
         with (
             self._collective("gathered"),
-            self._wrapping.compute.paused(),
-            whole.lend(self.model, self._custody, self._mesh),
+            self._wrapping.compute.paused() if parameters is None else nullcontext(),
+            whole.lend(self.model, self._custody, self._mesh, slots, editor),
         ):
             yield self.model
+
+    def present(self, parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
+        """Inside, these weights stay gathered, so that one rank can read them unaided."""
+        return self._custody.weights.pinned(self._custody.slots_of(parameters))
+
+    def barrier(self) -> None:
+        """Wait for all ranks. Unlike torch's, it serves those that still need weights."""
+        with self._collective("barrier"):
+            pass
 
     def averaged(self) -> AbstractContextManager[None]:
         """Inside, the model has the moving average of its weights, to evaluate or export."""
@@ -264,11 +311,11 @@ class Engine:
         It has the trained weights, on the device and in the dtype that it came with. So a model
         that came on the meta device returns there.
         """
-        if not self._closed:
+        if self in self._open:
             with self._collective("close"):
                 self._keeper.finish_saving()
                 self._keeper.close()
-                self._closed = True
+                self._open.remove(self)
                 self._wrapping.remove()
                 self._updater.close()
                 self._sharding.close()
@@ -324,9 +371,9 @@ class Engine:
             refuse_unset(self._sharding.unset)
         if self._updater.is_torn and call not in ("load", "close"):
             raise ShoalError(f"{call}() follows an update that was cut short; load a checkpoint.")
-        if self._closed:
+        if self not in self._open:
             raise ShoalError(f"{call}() was called on a closed engine.")
-        if self._custody.weights.lent:
+        if self._custody.weights.lent and call not in ("gathered", "barrier"):
             raise ShoalError(f"{call}() cannot be called inside gathered().")
         if self._average and self._average.in_place and call in _NEED_LIVE_WEIGHTS:
             raise ShoalError(f"{call}() cannot be called inside averaged().")

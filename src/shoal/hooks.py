@@ -53,9 +53,10 @@ def around(
 
 
 class _Wrapped:
-    def __init__(self, module: nn.Module, call: Callable[..., Any]) -> None:
-        self.__wrapped__ = module.forward  # Transformers reads its signature
-        self._table, self._call, self._was_own = vars(module), call, "forward" in vars(module)
+    def __init__(self, owner: object, name: str, call: Callable[..., Any]) -> None:
+        self.__wrapped__ = getattr(owner, name)  # Transformers reads its signature
+        self._table, self._name, self._call = vars(owner), name, call
+        self._was_own = name in self._table
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(self.__wrapped__, *args, **kwargs)
@@ -64,18 +65,22 @@ class _Wrapped:
         return _unchanged, (self.__wrapped__,)
 
     def remove(self) -> None:
-        del self._table["forward"]
-        self._table.update({"forward": self.__wrapped__} if self._was_own else {})
+        del self._table[self._name]
+        self._table.update({self._name: self.__wrapped__} if self._was_own else {})
 
 
 def _unchanged(value: Any) -> Any:
     return value
 
 
-def wrap_forward(module: nn.Module, call: Callable[..., Any]) -> Handle:
-    """`forward` becomes `call(forward, ...)`. Remove the handles in reverse order."""
-    module.forward = wrapped = _Wrapped(module, call)
+def wrap_method(owner: object, name: str, call: Callable[..., Any]) -> Handle:
+    """The method becomes `call(method, ...)`. Remove the handles in reverse order."""
+    vars(owner)[name] = wrapped = _Wrapped(owner, name, call)
     return wrapped
+
+
+def wrap_forward(module: nn.Module, call: Callable[..., Any]) -> Handle:
+    return wrap_method(module, "forward", call)
 
 
 @contextmanager

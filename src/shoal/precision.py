@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
 
-from shoal.config import Config
+from shoal.config import Config, LossScaling
 from shoal.hooks import Handle, around
 from shoal.kernels import activation_kernels
 from shoal.structure import ROOT, Record, select
 
-_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Their kernels refuse fp32 inputs or statistics beside 16-bit parameters.
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
 
@@ -20,7 +21,7 @@ def assign_dtypes(
     model: nn.Module, records: list[Record], config: Config, device: torch.device
 ) -> None:
     """Set each record's compute dtype. Under "fp32" a parameter computes as it came."""
-    dtype = _DTYPES[config.precision]
+    dtype = DTYPES[config.precision]
     marked = {id(each) for group in select(model, config.keep_fp32, "keep_fp32") for each in group}
     marked |= {id(each) for each in model.parameters() if vars(each).get("keep_fp32")}
     if dtype is not None:
@@ -65,7 +66,7 @@ class Compute:
 
     def __init__(self, model: nn.Module, config: Config, device: torch.device) -> None:
         self._model, self._config, self._device = model, config, device
-        self._dtype = _DTYPES[config.precision]
+        self._dtype = DTYPES[config.precision]
         self._wanted = self._dtype is not None
 
     def install(self) -> Sequence[Handle]:
@@ -93,19 +94,29 @@ class Compute:
 
 
 class LossScale:
-    """Keeps fp16 gradients in range: halves on overflow, doubles after a run of good steps."""
+    """Keeps fp16 gradients in range."""
 
-    INITIAL = 2.0**16
-    GROWTH_INTERVAL = 2000
-
-    def __init__(self, fixed: float | None) -> None:
-        self.value = float(fixed or self.INITIAL)
-        self.good_steps = 0
-        self._dynamic = fixed is None
+    def __init__(self, wanted: float | LossScaling | None) -> None:
+        self._rule = None if isinstance(wanted, int | float) else wanted or LossScaling()
+        self.value = float(self._rule.initial if self._rule else wanted)  # type: ignore[arg-type]
+        self.good_steps = self.overflows = 0
 
     def update(self, overflowed: bool) -> None:
         self.good_steps = 0 if overflowed else self.good_steps + 1
-        if self._dynamic and overflowed:
-            self.value /= 2
-        elif self._dynamic and self.good_steps % self.GROWTH_INTERVAL == 0:
-            self.value *= 2
+        self.overflows += overflowed
+        if (rule := self._rule) is None:
+            return
+        if overflowed and self.overflows >= rule.hysteresis:
+            self.value = max(self.value / 2, rule.minimum)
+        elif not overflowed and self.good_steps % rule.window == 0:
+            self.value, self.overflows = self.value * 2, 0
+        elif not overflowed and rule.consecutive:
+            self.overflows = 0
+
+    def state(self) -> dict[str, float]:
+        return {"value": self.value, "good_steps": self.good_steps, "overflows": self.overflows}
+
+    def resume(self, state: dict[str, Any]) -> None:
+        if self._rule:
+            self.value, self.good_steps = state["value"], state["good_steps"]
+            self.overflows = state.get("overflows", 0)

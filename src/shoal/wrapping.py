@@ -41,7 +41,9 @@ class Wrapping:
         accumulation.rows_interact = config.sync_batch_norm
         setting = self.compute.for_reruns
         self._handles = [  # the innermost first
-            *self._norms.install(lambda: accumulation.gradients.multiple, lambda: not weights.lent),
+            *self._norms.install(
+                lambda: accumulation.gradients.multiple, lambda: not weights.all_lent
+            ),
             *Compiling(self._model, blocks, config, mesh.device, sharding.ordinary).install(),
             *self.splitting.install(),
             *Activations(blocks, mesh, config, setting, lambda: group.is_apart).install(),

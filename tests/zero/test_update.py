@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -65,9 +66,8 @@ def test_a_skipped_batch_does_not_spoil_batch_norm(some_layout):
 
 def test_the_loss_scale_backs_off_and_grows_whatever_the_weights(some_layout):
     def body(config):
-        twins = Twins(config)
+        twins = Twins(dataclasses.replace(config, loss_scale=shoal.LossScaling(window=2)))
         scale = twins.engine._custody.accumulation.scale
-        scale.GROWTH_INTERVAL = 2
 
         def heavy(model, batch):
             return 30 * squared_error(model, batch), 1e5 * len(batch[0])

@@ -2,7 +2,6 @@
 
 import json
 import re
-import secrets
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from torch import Tensor
 from shoal.checkpoint import files
 from shoal.checkpoint.folder import SHARD, exported_names
 from shoal.checkpoint.reader import Checkpoint
-from shoal.errors import CheckpointError
+from shoal.errors import CheckpointError, listing
 
 LARGEST_SHARD = 5 * 10**9
 _CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
@@ -55,6 +54,12 @@ def export(source: Source, path: Path, dtype: torch.dtype | None) -> None:
     if not single_file and "refusal" in plan:
         raise CheckpointError(plan["refusal"])
     names = names if single_file else plan.get("names", names)
+    lacking = set(source.model.get("left_out") or ())
+    if lacking := lacking & set(names.values()) if plan and not single_file else lacking:
+        raise CheckpointError(
+            f"The checkpoint was saved without {listing(sorted(lacking))}. Load it into the "
+            "model, and call engine.export()."
+        )
     forms = {}
     for alias, name in names.items():
         stored, shape = source.form(name)
@@ -68,7 +73,7 @@ def export(source: Source, path: Path, dtype: torch.dtype | None) -> None:
         return chain([files.header(forms)], map(files.raw, values))
 
     if single_file:
-        return _replace(path.parent, {path.name: weights(forms)})
+        return files.replace_files(path.parent, {path.name: weights(forms)})
     configs = {name: plan["configs"][name] for name in _CONFIGS if name in plan.get("configs", ())}
     if "config.json" in configs:
         configs["config.json"] = _with_dtype(configs["config.json"], dtype or torch.float32)
@@ -79,7 +84,7 @@ def export(source: Source, path: Path, dtype: torch.dtype | None) -> None:
         configs[_INDEX] = {"metadata": {"total_size": total}, "weight_map": places}
     stale = _stale_weights(path, shards) if "adapter_config.json" not in configs else []
     texts = {name: iter([json.dumps(value, indent=2).encode()]) for name, value in configs.items()}
-    _replace(path, {name: weights(members) for name, members in shards.items()} | texts)
+    files.replace_files(path, {name: weights(members) for name, members in shards.items()} | texts)
     for file in stale:
         file.unlink()
 
@@ -131,21 +136,3 @@ def _stale_weights(path: Path, new: dict[str, Any]) -> list[Path]:
                 continue
         raise CheckpointError(f"{file} holds other weights; export to another folder.")
     return stale + [path / _INDEX] * bool(stale and len(new) == 1 and (path / _INDEX).exists())
-
-
-def _replace(directory: Path, contents: dict[str, Any]) -> None:
-    """No file is replaced until all are written."""
-    drafts = {name: directory / f".shoal-{secrets.token_hex(8)}" for name in contents}
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        for name, chunks in contents.items():
-            files.write_durably(drafts[name], chunks)
-        for name, draft in drafts.items():
-            draft.replace(directory / name)
-        files.sync_folder(directory)
-    except OSError as error:
-        raise CheckpointError(f"Cannot export to {directory}: {error}") from error
-    finally:
-        for draft in drafts.values():
-            with suppress(OSError):
-                draft.unlink()

@@ -4,9 +4,12 @@ import ctypes
 import json
 import math
 import os
+import secrets
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
@@ -83,3 +86,21 @@ def sync_folder(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def replace_files(directory: Path, contents: dict[str, Any]) -> None:
+    """No file is replaced until all are written."""
+    drafts = {name: directory / f".shoal-{secrets.token_hex(8)}" for name in contents}
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        for name, chunks in contents.items():
+            write_durably(drafts[name], chunks)
+        for name, draft in drafts.items():
+            draft.replace(directory / name)
+        sync_folder(directory)
+    except OSError as error:
+        raise CheckpointError(f"Cannot write to {directory}: {error}") from error
+    finally:
+        for draft in drafts.values():
+            with suppress(OSError):
+                draft.unlink()

@@ -62,8 +62,22 @@ def checkpoints(root: Path) -> list[Path]:
 
 
 def newest(path: Path) -> Path | None:
-    """`path` is one checkpoint, or a folder of them."""
-    return path if is_checkpoint(path) else next(reversed(checkpoints(path)), None)
+    """`path` is one checkpoint, a folder of them, or DeepSpeed's folder of such folders."""
+    if is_checkpoint(path):
+        return path
+    return next(reversed(checkpoints(path) or checkpoints(latest_in(path) or path)), None)
+
+
+def latest_in(root: Path) -> Path | None:
+    if not (root / "latest").is_file():
+        return None
+    return tagged(root, (root / "latest").read_text("utf-8-sig", "replace").strip())
+
+
+def tagged(root: Path, tag: str) -> Path:
+    if not tag or not (root / tag).resolve().is_relative_to(root.resolve()):
+        raise CheckpointError(f"The tag {tag!r} names no folder inside {root}.")
+    return root / tag
 
 
 def begin(root: Path, steps: int) -> Path:

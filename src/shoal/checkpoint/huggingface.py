@@ -18,7 +18,7 @@ from shoal.errors import CheckpointError, listing
 from shoal.structure import is_transformers, plain_name
 
 
-def _is_peft(model: Any) -> bool:
+def is_peft(model: Any) -> bool:
     return any(kind.__name__ == "PeftModel" for kind in type(model).__mro__)
 
 
@@ -32,7 +32,7 @@ def folder_plan(model: nn.Module, names: dict[str, str]) -> dict[str, Any]:
     `names` gives, for each name in the state dict, the one that its tensor is saved under.
     """
     inner = _unwrapped(model)
-    if _is_peft(inner):
+    if is_peft(inner):
         return _adapter_plan(inner, names)
     if not is_transformers(inner):
         return {}
@@ -76,14 +76,14 @@ def _as_saved(*configs: Any) -> dict[str, Any]:
 def base_of(model: nn.Module) -> Any:
     """The Transformers model, under any adapter. None if there is none."""
     inner = _unwrapped(model)
-    inner = inner.get_base_model() if _is_peft(inner) else inner
+    inner = inner.get_base_model() if is_peft(inner) else inner
     return inner if is_transformers(inner) else None
 
 
 def base_name(model: nn.Module, name: str) -> str | None:
     """A tensor's name in the files of the model under an adapter. None for the adapter's own."""
     inner = _unwrapped(model)
-    if not _is_peft(inner):
+    if not is_peft(inner):
         return name
     name = re.sub(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)", "", name)
     is_adapter = any(f".{adapter}." in f"{name}." for adapter in inner.peft_config)
@@ -93,7 +93,7 @@ def base_name(model: nn.Module, name: str) -> str | None:
 def check_adapter_is_independent(model: nn.Module) -> None:
     """DoRA, PiSSA and the like start from the base weights, which a load would change."""
     inner = _unwrapped(model)
-    for config in inner.peft_config.values() if _is_peft(inner) else ():
+    for config in inner.peft_config.values() if is_peft(inner) else ():
         start = getattr(config, "init_lora_weights", True)
         if getattr(config, "use_dora", False) or start not in (True, False, "gaussian"):
             raise CheckpointError(

@@ -1,6 +1,6 @@
 """Reads any box of any tensor of a checkpoint, whatever boxes it was saved in."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,11 @@ class Checkpoint:
         if (directory := folder.newest(path)) is None:
             raise CheckpointError(f"There is no checkpoint in {path}.")
         return cls(directory)
+
+    def left_out(self, frozen: Iterable[str]) -> set[str]:
+        """The weights that it lacks on purpose, given those that are frozen in the model."""
+        listed = self.manifest["model"].get("left_out", ())
+        return set(frozen if listed is None else listed)
 
     def form(self, name: str) -> Form:
         entry = self.manifest["tensors"][name]

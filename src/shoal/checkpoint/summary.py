@@ -25,7 +25,8 @@ def summarise(path: Path, list_tensors: bool) -> Iterator[str]:
     count = sum(math.prod(forms[name][1]) for name in model["parameters"])
     yield f"Checkpoint:  {checkpoint.directory} (format {manifest['version']})"
     yield f"Step:        {manifest['progress']['steps']}"
-    yield f"Saved by:    {len(manifest['random'])} data ranks"
+    ranks = f"{len(manifest['random'])} data ranks"
+    yield f"Saved by:    {manifest.get('imported_from', ranks)}"
     yield f"Parameters:  {count:,} in {len(model['parameters'])} tensors"
     yield f"Optimizers:  {', '.join(each['class'] for each in manifest['optimizers']) or 'none'}"
     yield f"Bytes:       {', '.join(f'{kind} {size:,}' for kind, size in sizes.items())}"

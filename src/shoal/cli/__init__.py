@@ -1,14 +1,12 @@
 """The `shoal` command. Each subcommand imports torch itself, so that `--help` is quick."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from shoal.errors import JobError, ShoalError
+from shoal.cli.reporting import reporting
+from shoal.cli.running import run
 
 app = typer.Typer(
     help="Distributed training for PyTorch.",
@@ -16,36 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-
-@contextmanager
-def _reporting() -> Iterator[None]:
-    try:
-        yield
-    except ShoalError as error:
-        print(f"shoal: {error}", file=sys.stderr)
-        raise typer.Exit(error.exit_code if isinstance(error, JobError) else 2) from None
-
-
-@app.command(context_settings={"allow_interspersed_args": False})
-def run(
-    script: Annotated[str, typer.Argument(help="The Python file that every rank runs.")],
-    arguments: Annotated[list[str] | None, typer.Argument(help="Passed on unchanged.")] = None,
-    ranks: Annotated[
-        int | None,
-        typer.Option("-n", "--ranks", min=1, help="Processes to start.", show_default="GPUs, or 1"),
-    ] = None,
-    nnodes: Annotated[str, typer.Option(help="Hosts, or MIN:MAX. Run this on each.")] = "1",
-    rendezvous: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="The first host, and a free port on it.")
-    ] = None,
-    max_restarts: Annotated[int, typer.Option(min=0, help="Times to start again on failure.")] = 0,
-) -> None:
-    """Run a training script on several ranks, of one host or many."""
-    from shoal.launcher import Hosts, run_script
-
-    with _reporting():
-        run_script(script, arguments or [], ranks, Hosts.parse(nnodes, rendezvous), max_restarts)
+app.command(context_settings={"allow_interspersed_args": False})(run)
 
 
 @app.command()
@@ -62,7 +31,7 @@ def demo(
     """Train a small sharded GPT on Python's own documentation, with no download."""
     from shoal.demo import run_demo
 
-    with _reporting():
+    with reporting():
         run_demo(ranks, steps, checkpoints)
 
 
@@ -74,9 +43,22 @@ def inspect(
     """Describe a checkpoint, and verify every checksum in it."""
     from shoal.checkpoint.summary import summarise
 
-    with _reporting():
+    with reporting():
         for line in summarise(folder, tensors):
             print("".join(each if each.isprintable() else repr(each)[1:-1] for each in line))
+
+
+@app.command()
+def convert(
+    source: Annotated[Path, typer.Argument(help="DeepSpeed's folder, or one tag in it.")],
+    out: Annotated[Path, typer.Argument(help="A folder of checkpoints, which gains one.")],
+    weights_only: Annotated[bool, typer.Option("--weights-only", help="No optimizer.")] = False,
+) -> None:
+    """Turn a DeepSpeed checkpoint into Shoal's, without running any of its pickled code."""
+    from shoal.checkpoint.deepspeed import convert_checkpoint
+
+    with reporting():
+        print(f"Converted {source} to {convert_checkpoint(source, out, weights_only)}")
 
 
 @app.command()
@@ -90,7 +72,7 @@ def export(
     from shoal.checkpoint.export import export_checkpoint
     from shoal.checkpoint.reader import Checkpoint
 
-    with _reporting():
+    with reporting():
         checkpoint = Checkpoint.newest_in(folder)
         export_checkpoint(checkpoint, out, dtype_named(dtype))
         print(f"Exported {checkpoint.directory} to {out}")

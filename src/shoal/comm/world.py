@@ -27,7 +27,7 @@ _LAUNCHERS = (
 _JOB_NAMES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 
 
-def _placement() -> tuple[int, int, int | None, bool]:
+def placement() -> tuple[int, int, int | None, bool]:
     """Rank, world size, local rank, and whether the whole job is on this host."""
     for rank, size, local_rank, local_size in _LAUNCHERS:
         if rank in os.environ and size in os.environ:
@@ -53,7 +53,7 @@ def choose_device(wanted: str) -> torch.device:
     if kind not in available:
         raise ConfigError(f"Config(device={kind!r}), but torch sees no such device.")
     module = torch.get_device_module(kind)
-    local_rank = _placement()[2]
+    local_rank = placement()[2]
     # A scheduler that gives each rank its own GPU shows it to each as device 0.
     if local_rank is None or (module.device_count() == 1 and "LOCAL_RANK" not in os.environ):
         return torch.device(kind, module.current_device())
@@ -70,7 +70,7 @@ def join_world(device: torch.device, timeout: float) -> None:
     """Use the default process group if there is one, and otherwise start it."""
     if dist.is_initialized():
         return
-    rank, size, _, one_host = _placement()
+    rank, size, _, one_host = placement()
     address = network.LOOPBACK if one_host else _first_host()
     own = network.address_toward(address)
     if one_host or not network.is_loopback(own):

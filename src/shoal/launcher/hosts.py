@@ -33,6 +33,8 @@ class Hosts:
     least_again: int = 1
     address: str = network.LOOPBACK
     port: int = 0
+    index: int | None = None  # this host's place, if they are not to be numbered as they come
+    token: str = ""  # tells this job from another at the same address
 
     @classmethod
     def parse(cls, nnodes: str, rendezvous: str | None) -> "Hosts":
@@ -51,6 +53,7 @@ class Hosts:
 class _Line:
     def __init__(self, connection: socket.socket) -> None:
         self.socket, self.name = connection, connection.getpeername()[0]
+        self.place = 0
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name in filter(vars(socket).get, _KEEP_ALIVE):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEP_ALIVE[name])
@@ -112,8 +115,9 @@ class Rendezvous:
         self._hosts, self._rounds = hosts, 0
         # Keeps two jobs that were given one port from becoming one.
         self._job = [os.path.basename(arguments[0]), hosts.most, os.environ.get("SLURM_JOB_ID")]
+        self._job = [*self._job[:2], hosts.token] if hosts.token else self._job
         self._listener: socket.socket | None = None
-        if hosts.most > 1:
+        if hosts.most > 1 and not hosts.index:
             try:
                 resolved = str(socket.getaddrinfo(hosts.address, None)[0][4][0])
             except OSError as error:
@@ -123,8 +127,14 @@ class Rendezvous:
                 resolved,
                 "localhost",
             )
-            with suppress(OSError):  # another host's address, or another launcher has the port
+            try:
                 self._listener = network.listen("0.0.0.0" if own_name else resolved, hosts.port)
+            except OSError as error:  # another host's address, or another launcher has the port
+                if hosts.index == 0:
+                    raise ConfigError(
+                        f"The first host cannot listen at {hosts.address}:{hosts.port}: {error}. "
+                        "Choose others with --master_addr and --master_port."
+                    ) from None
 
     def next_round(self) -> Round:
         self._rounds += 1
@@ -137,7 +147,11 @@ class Rendezvous:
     def _lead(self) -> Round:
         lines = self._gather() if self._listener else []
         address = lines[0].socket.getsockname()[0] if lines else network.LOOPBACK
-        store = network.host_store(address)  # a new one has no stale keys
+        port = self._hosts.port if self._hosts.most == 1 and self._rounds == 1 else 0
+        try:
+            store = network.host_store(address, port)  # a new one has no stale keys
+        except OSError as error:
+            raise ConfigError(f"Cannot listen on port {port}: {error}") from None
         for index, line in enumerate(lines, start=1):
             line.send({"index": index, "count": len(lines) + 1, "port": store.port})
         return Round(0, len(lines) + 1, address, address, store, lines)
@@ -156,12 +170,13 @@ class Rendezvous:
                 raise JobError(f"Only {len(lines) + 1} of {least} hosts came in {FIRST_WAIT} s.")
             with suppress(OSError):
                 line = _Line(self._listener.accept()[0])
-                if line.receive(2).get("hello") == self._job:
+                if (greeting := line.receive(2)).get("hello") == self._job:
+                    line.place = greeting.get("index") or 0
                     lines.append(line)
                 else:
                     line.close()
             lines = [line for line in lines if not line.has_news()]  # it gave up waiting
-        return lines
+        return sorted(lines, key=lambda line: line.place)
 
     def _follow(self) -> Round:
         place = self._hosts.address, self._hosts.port
@@ -174,7 +189,7 @@ class Rendezvous:
                 if time.monotonic() > deadline:
                     raise JobError(f"Cannot reach the first host at {place[0]}: {error}") from None
                 time.sleep(0.5)
-        line.send({"hello": self._job})
+        line.send({"hello": self._job, "index": self._hosts.index})
         if "port" not in (terms := line.receive(FIRST_WAIT)):
             raise JobError(f"The job at {place[0]}:{place[1]} is another one, or has ended.")
         store, own = TCPStore(line.name, terms["port"]), line.socket.getsockname()[0]

@@ -57,6 +57,12 @@ def _die_with(launcher: int) -> None:
 
 def _run(folder: Path, job: dict[str, Any], rank: int) -> None:
     sys.argv = job["argv"]
+    if option := job.get("rank_option"):
+        sys.argv.insert(1, f"{option}={os.environ['LOCAL_RANK']}")
+    if job.get("is_module"):
+        sys.path.insert(0, os.getcwd())
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        return
     if "path" not in job:
         sys.path.insert(0, os.path.dirname(os.path.realpath(sys.argv[0])))
         runpy.run_path(sys.argv[0], run_name="__main__")

@@ -5,8 +5,9 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import wait
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from shoal.checkpoint import export, folder, huggingface
+from shoal.checkpoint import deepspeed, export, folder, huggingface
 from shoal.checkpoint.reader import Checkpoint
 from shoal.checkpoint.snapshot import Snapshot, Staging
 from shoal.checkpoint.weights_file import weight_files
@@ -26,11 +27,38 @@ from shoal.data.position import Positions
 from shoal.errors import CheckpointError, by_rank, listing
 from shoal.persistence.extras import plan_attached, plan_extras, save_extras, stateful
 from shoal.persistence.model import ModelState
+from shoal.persistence.optimizers import group_members
 from shoal.persistence.run import RunState
 from shoal.persistence.termination import TERMINATION
 from shoal.persistence.writing import Saving
 from shoal.zero.sharding import Sharding
 from shoal.zero.update import Updater
+
+
+@dataclass(frozen=True)
+class Order:
+    """What to save, and where."""
+
+    root: Path
+    extra: Any
+    keep: int | None = None
+    frozen: bool = True
+    as_of: int | None = None  # the step that `extra` is from, if that is not the saved one
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What to load, beside the weights."""
+
+    parts: frozenset[str]
+    strict: bool
+
+    @classmethod
+    def of(cls, weights_only: bool, without: Collection[str], strict: bool) -> "Wanted":
+        if isinstance(without, str) or not {*without} <= {"optimizers", "schedulers"}:
+            raise CheckpointError(f'without lists "optimizers" or "schedulers", not {without!r}.')
+        parts = frozenset({"progress", "optimizers", "schedulers"}).difference(without)
+        return cls(frozenset() if weights_only else parts, strict)
 
 
 class Keeper:
@@ -56,7 +84,7 @@ class Keeper:
         self.attached: dict[str, Any] = {}
         self._staging = Staging()
         self._saving: Saving | None = None
-        self._last_words: tuple[Path, Any, int | None, int | None] | None = None  # SIGTERM's save
+        self._last_words: Order | None = None  # SIGTERM's save
         self._stopping = False
         self._passed_over: set[Path] = set()
         self._number, Keeper._made = Keeper._made, Keeper._made + 1
@@ -79,20 +107,20 @@ class Keeper:
             if (error := saving.exception()) and unseen:
                 raise agreed(CheckpointError(str(error)))
 
-    def save(self, root: Path, extra: Any, keep: int | None, as_of: int | None = None) -> Saving:
-        """`as_of` is the step that `extra` is from, if that is not this one."""
+    def save(self, order: Order, on_sigterm: bool) -> Saving:
+        root, keep = order.root, order.keep
         if keep is not None and (not isinstance(keep, int) or keep < 1):
             raise CheckpointError(f"keep must be None or a whole number from 1, not {keep!r}.")
         self.finish_saving()
-        self._claim(root := root.resolve())
-        saved = self._state.already_saved(root) if self._mesh.rank == 0 else {}
+        self._claim(root)
+        saved = self._state.already_saved(root) if self._mesh.rank == 0 and order.frozen else {}
         choice, reused = self._from_rank_zero(root, lambda: [self._begin(root).name, list(saved)])
         snapshot = Snapshot(root / choice, self._mesh.rank)
         snapshot.fragment["tensors"] |= {f"model/{name}": entry for name, entry in saved.items()}
-        self._state.save(snapshot, set(reused))
+        self._state.save(snapshot, set(reused), order.frozen)
         self._run.save(snapshot, self._state.writes)
         save_extras(filter(self._state.writes, self._weights.slots), snapshot)
-        self._save_extra(snapshot, extra, as_of)
+        self._save_extra(snapshot, order.extra, order.as_of)
         # There may be no room for a copy of offloaded state, so training waits for its writing.
         store = self._weights.store
         snapshot.take(self._staging, leave=store.holds if store else lambda _: False)
@@ -104,31 +132,38 @@ class Keeper:
             folder.tidy(root / choice, keep, self._passed_over)
 
         self._saving = Saving(snapshot, self._mesh.side_line, self._roll.owner, published)
-        self._adopt(root, extra, keep)
+        if on_sigterm:
+            self._adopt(order)
         wait([self._saving] if store else [])
         return self._saving
 
     def save_and_stop(self) -> None:
         """Other engines get one step of this one in which to reach their own boundaries."""
         assert self._last_words is not None
-        directory = self.save(*self._last_words).result()
+        directory = self.save(self._last_words, True).result()
         if self._mesh.rank == 0:
             print(f"shoal: saved {directory} on SIGTERM.", file=sys.stderr, flush=True)
         if self._roll.meet("the exit", TERMINATION.release(self) or self._stopping):
             raise SystemExit(128 + signal.SIGTERM)
         self._stopping = True
 
-    def load(self, source: str, missing_ok: bool, weights_only: bool, strict: bool) -> Any:
+    def load(self, source: str, missing_ok: bool, wanted: Wanted, on_sigterm: bool) -> Any:
         self.finish_saving()
-        path, weights_only = Path(source).expanduser().resolve(), weights_only or not strict
+        path = Path(source).expanduser().resolve()
         path = path.parent if path.name == folder.MANIFEST else path
         # Rank 0 chooses, so that all read the same one while another job may be saving there.
-        found = self._from_rank_zero(path, lambda: str(folder.newest(path) or ""))
+        found, foreign = self._from_rank_zero(
+            path, lambda: [str(find(path) or "") for find in (folder.newest, deepspeed.find)]
+        )
         extra = None
         if found:
-            extra = self._resume(Checkpoint(Path(found)), weights_only, strict)
+            extra = self._resume(Checkpoint(Path(found)), wanted)
+        elif foreign:
+            groups = group_members(self._optimizers) or None
+            with_state = bool(groups) and "optimizers" in wanted.parts
+            extra = self._resume(deepspeed.Imported(Path(foreign), groups, not with_state), wanted)
         elif files := weight_files(path) or self._from_hub(source, missing_ok):
-            names, copies = self._state.copies_from_files(files, strict)
+            names, copies = self._state.copies_from_files(files, wanted.strict)
             self._roll.meet("the check of the files")
             self._state.fill(names, copies)
             self._updater.statistics.remember()
@@ -145,8 +180,8 @@ class Keeper:
             or any(path.glob("*.bin"))
         ):
             raise CheckpointError(f"There is no checkpoint, and no model.safetensors, in {path}.")
-        if not weights_only and found != str(path):
-            self._adopt(path, extra, None)
+        if on_sigterm and wanted.parts and str(path) not in (found, foreign):
+            self._adopt(Order(path, extra))
         return extra
 
     def export(self, path: Path, dtype: torch.dtype | None) -> None:
@@ -200,18 +235,20 @@ class Keeper:
             snapshot.fragment["extra"] = snapshot.encode(extra, "extra")
             snapshot.fragment["extra_step"] = self._updater.steps if as_of is None else as_of
 
-    def _resume(self, checkpoint: Checkpoint, weights_only: bool, strict: bool) -> Any:
+    def _resume(self, checkpoint: Checkpoint, wanted: Wanted) -> Any:
         """Everything is checked, on all ranks, before anything changes."""
         manifest = checkpoint.manifest
-        names, copies = self._state.copies_from_checkpoint(checkpoint, strict)
+        names, copies = self._state.copies_from_checkpoint(checkpoint, wanted.strict)
         extra_state, extra = checkpoint.decode(
             [manifest["model"]["extra_state"], manifest["extra"]]
         )
-        whole_run = bool(self._optimizers.all) and not weights_only
+        whole_run = bool(self._optimizers.all) and bool(wanted.parts)
         slots = [self._state.slots[name] for name in names if name in self._state.slots]
-        restore_extras = plan_extras(slots, checkpoint, self._mesh.device, masks_only=weights_only)
+        restore_extras = plan_extras(
+            slots, checkpoint, self._mesh.device, masks_only=not wanted.parts
+        )
         rest = (
-            [self._run.plan(checkpoint), plan_attached(self.attached, checkpoint)]
+            [self._run.plan(checkpoint, wanted.parts), plan_attached(self.attached, checkpoint)]
             if whole_run
             else []
         )
@@ -241,14 +278,10 @@ class Keeper:
             return []
         return weight_files(huggingface.download(source))
 
-    def _adopt(self, root: Path, extra: Any, keep: int | None) -> None:
+    def _adopt(self, order: Order) -> None:
         if self._optimizers.all:
-            self._last_words = (
-                root,
-                extra,
-                keep,
-                None if inspect.isroutine(extra) else self._updater.steps,
-            )
+            as_of = None if inspect.isroutine(order.extra) else self._updater.steps
+            self._last_words = replace(order, as_of=as_of)
             TERMINATION.defer_for(self)
 
     def _read(self, buffers: dict[str, Tensor], name: str) -> Tensor:

@@ -84,17 +84,21 @@ class ModelState:
         files = folder.files_of(entry for _, entry in self._on_disk.values())
         self._stamps = {root / file: folder.stamp(root / file) for file in files}
 
-    def save(self, snapshot: Snapshot, saved: Container[str]) -> None:
+    def save(self, snapshot: Snapshot, saved: Container[str], with_frozen: bool) -> None:
         trained, forms = self._sharding.optimizers.pieces, self.forms()
+        left_out = []
         for name, slot in self.slots.items():
-            if name not in saved and self.writes(slot):
-                frozen = not (slot.record.parameter.requires_grad and slot in trained)
+            frozen = not (slot.record.parameter.requires_grad and slot in trained)
+            if frozen and not with_frozen:
+                left_out.append(name)
+            elif name not in saved and self.writes(slot):
                 boxes = slot.boxes(slot.of_shard(slot.unit.master))
                 snapshot.add(f"model/{name}", forms[name], boxes, frozen)
         if self._mesh.rank == 0:
             model, buffers = self.describe(), self.buffers()
             for name in model["buffers"]:
                 snapshot.add_whole(f"model/{name}", buffers[name])
+            model["left_out"] = {name: model["parameters"].pop(name) for name in left_out}
             snapshot.fragment["model"] = model
         extras = {
             name: snapshot.encode(module.get_extra_state(), f"extra_state/{name}")
@@ -110,7 +114,10 @@ class ModelState:
         names = folder.stored_names(checkpoint.manifest["model"])
         saved_as = {alias: f"model/{name}" for alias, name in names.items()}
         shapes = {alias: checkpoint.form(name)[1] for alias, name in saved_as.items()}
-        found = self._match(shapes, checkpoint.directory, strict)
+        left_out = checkpoint.left_out(
+            name for name, s in self.slots.items() if not s.record.parameter.requires_grad
+        )
+        found = self._match(shapes, checkpoint.directory, strict, left_out)
         for slot in self.slots.values():
             if len({saved_as.get(plain_name(name)) for name in slot.record.names} - {None}) > 1:
                 raise CheckpointError(f"{listing(slot.record.names)} are tied here, but were not.")

@@ -35,6 +35,13 @@ def _names(group: dict[str, Any]) -> list[str]:
     return sorted(plain_name(piece._slot.record.name) for piece in group["params"])
 
 
+def group_members(optimizers: Optimizers) -> list[dict[str, bool]]:
+    """For each group, its parameters' names in order, with whether each is trained."""
+    groups = (group for optimizer in optimizers.all for group in optimizer.param_groups)
+    records = ([piece._slot.record for piece in group["params"]] for group in groups)
+    return [{plain_name(r.name): r.parameter.requires_grad for r in each} for each in records]
+
+
 def save_optimizers(
     optimizers: Optimizers, snapshot: Snapshot, writes: Callable[[Slot], bool], with_groups: bool
 ) -> list[dict[str, Any]]:
@@ -74,14 +81,15 @@ def plan_optimizers(optimizers: Optimizers, checkpoint: Checkpoint) -> Callable[
     """Check and verify everything now, and return the function that changes the optimizers."""
     holders, saved = _holders(optimizers), checkpoint.manifest["optimizers"]
     ours, theirs = [type(each).__name__ for each, _ in holders], [each["class"] for each in saved]
-    if ours != theirs:
+    imported = "imported_from" in checkpoint.manifest
+    if ours != theirs and not (imported and len(ours) == 1 and ours[0] in saved[0]["suits"]):
         raise CheckpointError(
             f"{checkpoint.directory} was trained by {theirs}, not {ours}. {_REMEDY}"
         )
     copies: list[Copy] = []
     updates: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
     for (optimizer, sliced), entry in zip(holders, saved, strict=True):
-        _check_groups(optimizer, entry["groups"])
+        groups = _matching_groups(optimizer, entry["groups"], imported)
         states = {}
         for slot, piece in optimizers.pieces.items():
             state = entry["state"].get(plain_name(slot.record.name))
@@ -95,7 +103,7 @@ def plan_optimizers(optimizers: Optimizers, checkpoint: Checkpoint) -> Callable[
             (optimizer.state, states),
             (vars(optimizer), checkpoint.decode(entry["attributes"])),
         ]
-        for group, stored in zip(optimizer.param_groups, entry["groups"], strict=True):
+        for group, stored in zip(groups, entry["groups"], strict=True):
             options = checkpoint.decode(stored["options"])
             # A rate that is a tensor keeps its device, and its place in a captured graph.
             held = [k for k in options if torch.is_tensor(group.get(k)) and not group[k].dim()]
@@ -113,13 +121,25 @@ def plan_optimizers(optimizers: Optimizers, checkpoint: Checkpoint) -> Callable[
     return apply
 
 
-def _check_groups(optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:
+def _matching_groups(
+    optimizer: Optimizer, saved: list[dict[str, Any]], imported: bool
+) -> list[dict[str, Any]]:
+    """DeepSpeed drops frozen parameters from its groups, and then the empty groups."""
     kind, groups = type(optimizer).__name__, optimizer.param_groups
+    listed = {name for group in saved for name in group["parameters"]}
+
+    def members(group: dict[str, Any]) -> set[str]:
+        records = [piece._slot.record for piece in group["params"]]
+        frozen = {plain_name(each.name) for each in records if not each.parameter.requires_grad}
+        return set(_names(group)) - (frozen - listed if imported else set())
+
+    groups = [group for group in groups if members(group) or not imported]
     if len(groups) != len(saved):
         raise CheckpointError(f"{kind} had {len(saved)} groups, and has {len(groups)}. {_REMEDY}")
     for index, (group, stored) in enumerate(zip(groups, saved, strict=True)):
-        if moved := sorted(set(_names(group)) ^ set(stored["parameters"])):
+        if moved := sorted(members(group) ^ set(stored["parameters"])):
             raise CheckpointError(f"{kind}'s group {index} differs in {listing(moved)}. {_REMEDY}")
+    return groups
 
 
 def _fetch(

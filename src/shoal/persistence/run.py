@@ -1,7 +1,7 @@
 """All of a checkpoint but the model and the user's `extra`: where the run stands."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
@@ -52,26 +52,31 @@ class RunState:
                 "data": self._positions.state(),
             }
 
-    def plan(self, checkpoint: Checkpoint) -> Callable[[], None]:
+    def plan(self, checkpoint: Checkpoint, parts: Container[str]) -> Callable[[], None]:
         """Check and verify everything now, and return the function that all ranks then call."""
         manifest, rank = checkpoint.manifest, self._mesh.data_rank
-        if self._scheduler_classes != manifest["scheduler_classes"]:
+        schedules = checkpoint.decode(manifest["schedulers"]) if "schedulers" in parts else []
+        fits = self._scheduler_classes == manifest["scheduler_classes"]
+        if "imported_from" in manifest:  # it names no classes
+            keys = [each.state_dict().keys() for each in self._schedulers]
+            fits = not keys or (len(keys) == len(schedules) == 1 and bool(keys[0] & schedules[0]))
+        if "schedulers" in parts and not fits:
             raise CheckpointError(
                 f"{checkpoint.directory} has the schedulers {manifest['scheduler_classes']}, not "
                 f"{self._scheduler_classes}. To load the weights alone, pass weights_only=True."
             )
-        restore_optimizers = plan_optimizers(self._optimizers, checkpoint)
-        schedules = checkpoint.decode(manifest["schedulers"])
-        saving_ranks = len(manifest["random"])
-        generators = checkpoint.decode(manifest["random"][rank % saving_ranks]["state"])
+        restore_optimizers = "optimizers" in parts and plan_optimizers(self._optimizers, checkpoint)
+        saving_ranks = len(saved := manifest["random"])
+        generators = saved and checkpoint.decode(saved[rank % saving_ranks]["state"])
 
         def restore() -> None:
             # A rank that the saving job lacked keeps its own seed, if the script gave it one.
             seeds = self._mesh.roll.share(checksum(raw(torch.get_rng_state())).encode())
-            if rank < saving_ranks or len(set(seeds)) == 1:
+            if generators and (rank < saving_ranks or len(set(seeds)) == 1):
                 set_random_state(generators, self._mesh.device)
-            restore_optimizers()
-            for scheduler, state in zip(self._schedulers, schedules, strict=True):
+            if restore_optimizers:
+                restore_optimizers()
+            for scheduler, state in zip(self._schedulers, schedules, strict=False):
                 set_schedule_state(scheduler, state)
             self._updater.resume(manifest["progress"])
             self._positions.resume(manifest["data"])

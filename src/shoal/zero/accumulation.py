@@ -55,6 +55,10 @@ class Accumulation:
             self._scale * (weight > 0)
         )
 
+    def take_over(self, total: float) -> None:
+        """Count this rank's losses so far as `total` between them, whatever their weights."""
+        self.weight = total * (self._mesh.tensor.rank == 0)
+
     def backward(
         self,
         outputs: Sequence[Tensor],

@@ -6,7 +6,7 @@ the weight present, an edit reaches the master, and no hook on the model's outpu
 
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +39,16 @@ class Custody:
     weights: Weights
     accumulation: Accumulation
     kernels: Kernels
+
+    def slot_of(self, parameter: Tensor) -> Slot | None:
+        return self.weights.by_parameter.get(id(parameter))
+
+    def slots_of(self, parameters: Iterable[Tensor] | None) -> list[Slot]:
+        """All of them, for None."""
+        slots = self.weights.slots if parameters is None else [*map(self.slot_of, parameters)]
+        if None in slots:
+            raise ShoalError("Expected parameters that the model had when the engine was built.")
+        return slots  # type: ignore[return-value]
 
 
 class _Held(Tensor):
@@ -270,7 +280,10 @@ def _edit(func: Operation, args: Any, kwargs: dict[str, Any], targets: list[_Hel
     """Run an in-place operation on whole true values, and keep rank 0's result."""
     slot, custody = targets[0]._slot, targets[0]._custody
     if custody.weights.lent:
-        raise ShoalError(f"This view of `{slot.record.name}` was taken outside `gathered()`.")
+        raise ShoalError(
+            f"`{slot.record.name}` is not among the gathered parameters, or this view of it was "
+            "taken outside `gathered()`."
+        )
     if any(each._slot.record.split and not each._is_joined for each in targets):
         raise ShoalError(f"`{slot.record.name}` is split, so its own layer cannot edit it.")
     custody.roll.meet(f"an edit of {slot.record.name}")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shoal.comm.mesh import Mesh
 from shoal.errors import ShoalError
-from shoal.structure import is_held, plain_name
+from shoal.structure import plain_name
 from shoal.zero.sharding import Sharding
 from shoal.zero.unit import AVERAGE, MASK, Slot, assemble
 
@@ -89,13 +89,7 @@ def lend_shards(
     parameters: Iterable[Tensor], sharding: Sharding, mesh: Mesh
 ) -> Iterator[list[Shard]]:
     """All ranks must have agreed to this."""
-    slots = []
-    for parameter in parameters:
-        if not is_held(parameter) or parameter._custody is not sharding.custody:  # type: ignore[attr-defined]
-            raise ShoalError(
-                "shards() takes parameters that the model had when the engine was built."
-            )
-        slots.append(parameter._slot)  # type: ignore[attr-defined]
+    slots = sharding.custody.slots_of(parameters)
     sharding.custody.weights.stand_still()
     shards = [Shard(slot, sharding, mesh) for slot in slots]
     with torch.no_grad():

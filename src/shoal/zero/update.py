@@ -63,7 +63,7 @@ class Updater:
             "steps": self.steps,
             "skipped_in_a_row": self.skipped_in_a_row,
             "weight_unit": self._accumulation.weight_unit,
-            "loss_scale": scale and {"value": scale.value, "good_steps": scale.good_steps},
+            "loss_scale": scale and scale.state(),
         }
 
     def resume(self, progress: dict[str, Any]) -> None:
@@ -71,8 +71,8 @@ class Updater:
         self._accumulation.weight_unit = self._accumulation.lasting_unit = progress["weight_unit"]
         self.is_torn = False
         scale, saved = self._accumulation.scale, progress["loss_scale"]
-        if scale and saved and self._config.loss_scale is None:
-            scale.value, scale.good_steps = saved["value"], saved["good_steps"]
+        if scale and saved:
+            scale.resume(saved)
 
     def step(self) -> StepResult:
         """All ranks must have agreed to this."""
@@ -181,7 +181,7 @@ class Updater:
     def check_model(self) -> None:
         """Take in new optimizer groups, and refuse changes that no master has followed."""
         self._optimizers.bind_new_parameters()
-        slots = {id(slot.record.parameter): slot for slot in self._weights.slots}
+        slots = self._weights.by_parameter
         with DisableTorchFunctionSubclass():
             for name, parameter in self._model.named_parameters():
                 if (slot := slots.get(id(parameter))) is None:

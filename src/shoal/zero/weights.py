@@ -6,7 +6,8 @@ references, so a tensor that still points into it stays valid. The weights of a 
 stages come and go too, for code that reads them outside a step.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -34,9 +35,10 @@ class Weights:
         self.store = store
         self.units = units
         self.slots = [slot for unit in units for slot in unit.slots]
+        self.by_parameter = {id(slot.record.parameter): slot for slot in self.slots}
         self.generation = 0  # goes up whenever a value changes
         self._mesh = mesh
-        self.lent = False  # inside `gathered`, the parameters point at copies of the masters
+        self.lent: set[Slot] = set()  # inside `gathered`, these point at copies of the masters
         self._one_copy = mesh.shards.shares_memory and not everything
         self._pinned = False
         self._absent = {
@@ -67,8 +69,14 @@ class Weights:
         mesh.roll.servers[_FETCH] = self._serve_fetch
         mesh.roll.servers |= dict.fromkeys(("join", _FETCH_SPLIT), self._serve_join)
 
+    @property
+    def all_lent(self) -> bool:
+        return 0 < len(self.lent) == len(self.slots)
+
     def attach(self, slot: Slot) -> None:
         """Point a parameter at its weights, or at NaN while they are absent."""
+        if slot in self.lent:
+            return
         record, weights = slot.part, slot.unit.weights
         if slot.record.split:
             point_at(slot.record.parameter, self._absent[slot.unit.dtype].expand(slot.record.shape))
@@ -85,7 +93,7 @@ class Weights:
     def require(self, units: Collection[Unit]) -> None:
         """Make these weights present. Any rank may, at any time: the others serve it."""
         units = [unit for unit in units if unit.comes_and_goes]
-        if not units or self.lent:
+        if not units or self.all_lent:
             return
         # Under `torch.func`, autograd's saved weights cannot be gathered again.
         self._pinned |= torch._C._are_functorch_transforms_active()
@@ -111,6 +119,15 @@ class Weights:
         self._pinned = wanted
         if not wanted:
             self.release_all()
+
+    @contextmanager
+    def pinned(self, slots: list[Slot]) -> Iterator[None]:
+        before, self._pinned = self._pinned, True
+        try:
+            self.require([slot.unit for slot in slots])
+            yield
+        finally:
+            self._pinned &= before
 
     def release_all(self) -> None:
         for block in (ROOT, *self._recent):

@@ -10,7 +10,8 @@ import xxhash
 from torch import Tensor, nn
 
 from shoal.comm.mesh import Mesh
-from shoal.errors import ShoalError
+from shoal.comm.roll import agreed
+from shoal.errors import MismatchError, ShoalError
 from shoal.structure import persistent_buffers
 from shoal.zero.fill import replace_data, share_buffers, swapping
 from shoal.zero.parameter import Custody, hold, let_go
@@ -18,19 +19,19 @@ from shoal.zero.unit import Slot, point_at
 
 
 @contextmanager
-def _ordinary(custody: Custody, device: torch.device) -> Iterator[list[Tensor]]:
+def _ordinary(custody: Custody, slots: list[Slot], device: torch.device) -> Iterator[list[Tensor]]:
     weights = custody.weights
     weights.release_all()
-    values = [weights.read(slot).to(device) for slot in weights.slots]
-    for slot, flat in zip(weights.slots, values, strict=True):
+    values = [weights.read(slot).to(device) for slot in slots]
+    for slot, flat in zip(slots, values, strict=True):
         let_go(slot)
         point_at(slot.record.parameter, slot.record.shaped(flat))
-    weights.lent = True
+    weights.lent.update(slots)
     try:
         yield values
     finally:
-        weights.lent = False
-        for slot in weights.slots:
+        weights.lent.difference_update(slots)
+        for slot in slots:
             slot.record.parameter.grad = None
             weights.attach(slot)
             hold(slot, custody)
@@ -38,9 +39,9 @@ def _ordinary(custody: Custody, device: torch.device) -> Iterator[list[Tensor]]:
 
 def full_state_dict(model: nn.Module, custody: Custody) -> dict[str, Tensor]:
     """On the CPU, since a sharded model may not fit on one device. Ties share one tensor."""
-    if custody.weights.lent:
+    if custody.weights.all_lent:
         return copy.deepcopy({name: _on_cpu(value) for name, value in model.state_dict().items()})
-    with _ordinary(custody, torch.device("cpu")) as values:
+    with _ordinary(custody, custody.weights.slots, torch.device("cpu")) as values:
         state = model.state_dict()
     fresh = {flat.untyped_storage().data_ptr() for flat in values}
     for name, value in state.items():
@@ -55,10 +56,16 @@ def _on_cpu(value: Any) -> Any:
 
 
 @contextmanager
-def lend(model: nn.Module, custody: Custody, mesh: Mesh) -> Iterator[None]:
-    """An ordinary model inside. Afterwards all take the edits of the first rank that made any."""
-    slots = custody.weights.slots
-    with _ordinary(custody, mesh.device) as values:
+def lend(
+    model: nn.Module, custody: Custody, mesh: Mesh, slots: list[Slot], only: int | None
+) -> Iterator[None]:
+    """Afterwards all take the edits of rank `only`, or of the first rank that made any."""
+    slots = sorted(set(slots), key=lambda slot: slot.index)
+    if len(set(mesh.roll.share_json(hash(tuple(slot.index for slot in slots))))) > 1:
+        raise agreed(MismatchError("The ranks gave gathered() different parameters."))
+    if only not in (None, *range(mesh.size)):
+        raise ShoalError(f"The editor must be one of the {mesh.size} ranks, not {only!r}.")
+    with _ordinary(custody, slots, mesh.device) as values:
         before = _marks(model, slots)
         with mesh.roll.together():
             yield
@@ -72,7 +79,7 @@ def lend(model: nn.Module, custody: Custody, mesh: Mesh) -> Iterator[None]:
                 ):
                     slot.record.shaped(flat).copy_(parameter.detach().clone())
         mesh.roll.meet("the end of gathered")
-        marks = _marks(model, slots)
+        marks = _marks(model, slots) if only in (None, mesh.rank) else before
         edits = mesh.roll.share(bytes(now != then for now, then in zip(marks, before, strict=True)))
         *editors, of_buffers = (bytes(column).find(1) for column in zip(*edits, strict=True))
         for slot, flat, editor in zip(slots, values, editors, strict=True):

@@ -1,0 +1,1 @@
+"""Shoal inside other frameworks. Each module needs its framework installed."""
