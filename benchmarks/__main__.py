@@ -72,7 +72,8 @@ def run(key: str, options: argparse.Namespace) -> None:
     ):
         runs: dict[str, list[Measurement]] = defaultdict(list)
         for name in names * options.rounds:
-            job = (key, name, model, precision, options.clip_norm, options.steps)
+            prepare = suite.contenders[name].prepare
+            job = (prepare, suite.data_rank, model, precision, options.clip_norm, options.steps)
             runs[name].append(shoal.launch(measure, ranks, *job)[0])
         print(f"\n### {key}: {model}, {precision}, {ranks} ranks\n")
         print(table(runs, suite.contenders), flush=True)

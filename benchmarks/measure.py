@@ -4,16 +4,16 @@ import os
 import statistics
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
-from benchmarks.contenders import Setting, accommodate_peers
-from benchmarks.suites import SUITES
+from benchmarks.contenders import Setting, Step, accommodate_peers
 from benchmarks.workloads import WORKLOADS
 
 WARM_UP_STEPS = 3
@@ -59,7 +59,12 @@ def _from_all_ranks(value: float) -> list[float]:
 
 
 def measure(
-    suite: str, contender: str, model: str, precision: str, clip_norm: float | None, steps: int
+    prepare: Callable[[nn.Module, Setting], Step],
+    data_rank_of: Callable[[int, int], int],
+    model: str,
+    precision: str,
+    clip_norm: float | None,
+    steps: int,
 ) -> Measurement:
     accommodate_peers()
     on_gpu = torch.cuda.is_available()
@@ -69,7 +74,7 @@ def measure(
     dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
     pids = [int(pid) for pid in _from_all_ranks(os.getpid())]
     workload = WORKLOADS[model]
-    data_rank = SUITES[suite].data_rank(dist.get_rank(), dist.get_world_size())
+    data_rank = data_rank_of(dist.get_rank(), dist.get_world_size())
     batches = (workload.batch(step, data_rank).to(device) for step in range(10**9))
     samples = [0]
     seconds, idle, bytes_after_step = [], [], []
@@ -77,7 +82,7 @@ def measure(
     torch.manual_seed(0)
     with _sampling(pids, samples):
         setting = Setting(workload, precision, clip_norm, device)
-        step = SUITES[suite].contenders[contender].prepare(workload.build().train(), setting)
+        step = prepare(workload.build().train(), setting)
         for _ in range(WARM_UP_STEPS):
             step(next(batches))
     for _ in range(steps):

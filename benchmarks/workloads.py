@@ -73,6 +73,28 @@ def _resnet18() -> nn.Module:
     return model.to(memory_format=torch.channels_last)
 
 
+def _smollm2() -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=49152, use_cache=False, **sizes, **heads))
+
+
+def _bert() -> nn.Module:
+    """It learns the next token here, which costs what a masked one would."""
+    from transformers import BertConfig, BertForMaskedLM
+
+    return BertForMaskedLM(BertConfig())
+
+
+def _vit() -> nn.Module:
+    from transformers import ViTConfig, ViTForImageClassification
+
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 6}
+    return ViTForImageClassification(ViTConfig(num_labels=1000, **sizes))
+
+
 def _cnn() -> nn.Module:
     return Net().to(memory_format=torch.channels_last)
 
@@ -86,6 +108,9 @@ WORKLOADS = {
     "cnn": ImageWorkload(_cnn, "", vocabulary=10, rows=32, length=28, channels=1),
     "resnet18": ImageWorkload(_resnet18, "resnet.encoder.stages", 1000, rows=8, length=224),
     "resnet18-small": ImageWorkload(_resnet18, "resnet.encoder.stages", 1000, rows=64, length=32),
+    "vit": ImageWorkload(_vit, "vit.layers", 1000, rows=2, length=224),
+    "bert": Workload(_bert, "bert.encoder.layer", vocabulary=30522, rows=2, length=128),
+    "smollm2": Workload(_smollm2, "model.layers", vocabulary=49152, rows=1, length=128),
     "llama": Workload(_SMALL, "model.layers", vocabulary=8192, rows=2, length=128),
     "llama-4x512": Workload(_SMALL, "model.layers", vocabulary=8192, rows=4, length=512),
     "gpt": Workload(_gpt, "blocks", vocabulary=16384, rows=2, length=128),

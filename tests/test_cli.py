@@ -27,7 +27,9 @@ def test_a_missing_script_is_named():
 
 def test_the_demo_learns_shards_and_resumes(tmp_path):
     shown = " ".join(shoal_command("demo", "--steps", "40", cwd=tmp_path).stdout.split())
-    assert float(re.search(r"40/40 loss ([\d.]+) [\d,]+ tokens/s", shown)[1]) < 3.5  # from 5.5
+    assert (
+        float(re.search(r"step 40: loss ([\d.]+) \| [\d,]+ tokens/s", shown)[1]) < 3.5
+    )  # from 5.5
     mine, unsharded = map(
         float, re.search(r"([\d.]+) MiB per rank, against ([\d.]+)", shown).groups()
     )
@@ -35,7 +37,8 @@ def test_the_demo_learns_shards_and_resumes(tmp_path):
     assert len(shown.split("Sample:")[1]) > 100
     again = shoal_command("demo", "--steps", "45", "-n", "1", cwd=tmp_path).stdout
     assert (
-        "Resumed at step 40" in again and float(re.search(r"45/45 loss ([\d.]+)", again)[1]) < 3.5
+        "Resumed at step 40" in again
+        and float(re.search(r"step 45: loss ([\d.]+)", again)[1]) < 3.5
     )
 
     shown = shoal_command("inspect", "shoal-demo", "--tensors", cwd=tmp_path).stdout

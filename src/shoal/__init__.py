@@ -10,20 +10,32 @@ if TYPE_CHECKING:
     from shoal import losses, sparse
     from shoal.engine import Engine, StepResult
     from shoal.launcher import launch
+    from shoal.monitor import Monitor
+    from shoal.planner import plan
+    from shoal.verification import verify
 
 __all__ = [
     "Config",
     "Engine",
     "LossScaling",
+    "Monitor",
     "ShoalError",
     "StepResult",
     "launch",
     "losses",
+    "plan",
     "sparse",
+    "verify",
 ]
 
 # These import torch, which takes seconds that `shoal --help` should not.
-_HOMES = {"Engine": "engine", "StepResult": "engine", "launch": "launcher"}
+_HOMES = {
+    **dict.fromkeys(("Engine", "StepResult"), "engine"),
+    "launch": "launcher",
+    "Monitor": "monitor",
+    "plan": "planner",
+    "verify": "verification",
+}
 
 
 def __getattr__(name: str) -> Any:

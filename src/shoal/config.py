@@ -3,8 +3,9 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from importlib import import_module
 from os import PathLike
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from shoal.errors import ConfigError
 
@@ -122,6 +123,19 @@ class Config:
             raise ConfigError("Config(zero=0) replicates on every rank; remove `replicas`.")
         if self.loss_scale is not None and self.precision != "fp16":
             raise ConfigError("Config(loss_scale=...) applies only with precision='fp16'.")
+
+    @staticmethod
+    def auto(model: Any, sample_batch: Any, loss_fn: Any, **fixed: Any) -> "Config":
+        """The layout that the planner expects to be fastest for this job. Every rank calls it.
+
+        `sample_batch` is one step's, over all ranks. `fixed` are fields that are not to be chosen.
+        """
+        return import_module("shoal.planner").choose_config(model, sample_batch, loss_fn, **fixed)
+
+    def data_place(self, rank: int, ranks: int) -> tuple[int, int]:
+        """The data rank of one of a job's ranks, and the number of data ranks."""
+        size = max(ranks // self.pipeline // self.tensor, 1)
+        return rank // self.tensor % size, size
 
     def _is_default(self, name: str) -> bool:
         return getattr(self, name) == getattr(Config, name)

@@ -1,5 +1,6 @@
 """The engine: assembly, and the public methods."""
 
+import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -299,6 +300,27 @@ class Engine:
             raise ConfigError(f"Something is attached as {name!r} already.")
         self._keeper.attached[name] = companion
 
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's value, which JSON must be able to hold."""
+        self._mesh.roll.meet("share")
+        return self._mesh.roll.share_json(value)
+
+    def collect(self, value: Any) -> list[Any]:
+        """Like `share`, for large values: on rank 0, and nothing on the others."""
+        self._mesh.roll.meet("collect")
+        return [*map(json.loads, self._mesh.line.collect(json.dumps(value).encode(), 0, at=[0]))]
+
+    def calls_by_phase(self) -> dict[str, list[tuple[object, str]]]:
+        """The methods that a step's time is spent in, for a monitor to wrap."""
+        post = self._runner.post
+        return {
+            "compute": [(self, "train_step"), (self, "backward")],
+            "optimizer": [(self._updater, "step")],
+            "exchange": [*self._mesh.exchanges(), *[(post, "send")] * bool(post)],
+            "waiting": [*self._mesh.waits(), *[(post, "receive")] * bool(post)],
+            "other": [(self, name) for name in ("save", "load", "export", "evaluate")],
+        }
+
     def memory(self) -> Memory:
         """This rank's bytes of weights, gradients and optimizer state, and the unsharded total."""
         with self._collective("memory"):
@@ -314,6 +336,8 @@ class Engine:
         if self in self._open:
             with self._collective("close"):
                 self._keeper.finish_saving()
+                for companion in self._keeper.attached.values():
+                    getattr(companion, "close", lambda: None)()
                 self._keeper.close()
                 self._open.remove(self)
                 self._wrapping.remove()

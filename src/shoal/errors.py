@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+OUT_OF_MEMORY = "`shoal plan` lists the layouts that fit, and Config.auto(...) picks one."
+
 
 class ShoalError(Exception):
     """Base of every error that Shoal raises on purpose."""

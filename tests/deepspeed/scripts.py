@@ -21,6 +21,7 @@ def real():
 
     deepspeed.ops.__compatible_ops__.clear()  # or it would compile its shared-memory all-reduce
     deepspeed.init_distributed("gloo")
+    deepspeed.utils.groups.mpu = None  # a pipeline leaves its own behind
     return deepspeed
 
 

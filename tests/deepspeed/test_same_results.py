@@ -1,6 +1,7 @@
 """Against real DeepSpeed."""
 
 import argparse
+import collections
 import json
 import os
 import pathlib
@@ -114,6 +115,20 @@ def test_their_checkpoints_resume_on_three_ranks(theirs, pools, tmp_path, stage,
     if stage:
         next((tmp_path / "theirs").glob("*/*rank_1_*optim_states.pt")).unlink()
         assert "files are missing" in CliRunner().invoke(app, command).output
+
+
+def test_stage_zero_weights_are_not_named_by_a_guess(theirs, tmp_path):
+    def save():
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+        optimizer = torch.optim.AdamW([*model[1].parameters(), *model[0].parameters()])
+        config = {"train_batch_size": 2, "bf16": {"enabled": True}}
+        engine = real().initialize(model=model, optimizer=optimizer, config=config)[0]
+        engine.save_checkpoint(tmp_path, "tag", {"seen": collections.defaultdict(int, a=1)})
+        return model[0].bias.detach()
+
+    expected, imported = theirs.run(save)[0], Imported(tmp_path / "tag", None, True)
+    assert_close(imported.read("model/0.bias"), expected)
+    assert imported.manifest["extra"]["seen"] == {"a": 1}
 
 
 class Trap:

@@ -1,4 +1,5 @@
 import argparse
+import copy
 import re
 from pathlib import Path
 
@@ -44,6 +45,9 @@ def test_init_builds_the_same_model_with_no_copy_in_any_ranks_memory(pools):
     def build():
         torch.manual_seed(0)
         model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(32)))
+        model.append(copy.deepcopy(model[0]))
+        with deepspeed.zero.GatheredParameters(model[1].weight, modifier_rank=0):
+            model[1].weight.data *= 2
         model.extra = nn.Parameter(torch.randn(40000))
         return model
 
@@ -53,10 +57,11 @@ def test_init_builds_the_same_model_with_no_copy_in_any_ranks_memory(pools):
             model = build()
         assert anonymous_bytes() - before < 32 << 20  # of 128 MiB
         expected = build()
-        with deepspeed.zero.GatheredParameters(model.extra, modifier_rank=1):
-            assert torch.equal(model.extra, expected.extra)
-            model.extra.data += dist.get_rank()
-        expected.extra.data += 1
+        assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+        with deepspeed.zero.GatheredParameters(model[0].parameters(), modifier_rank=1):
+            for mine, theirs in zip(model[0].parameters(), expected[0].parameters(), strict=True):
+                mine.data += dist.get_rank()
+                theirs.data += 1
         engine = deepspeed.initialize(model=model, config=config_of(3))[0]
         assert_close(engine.shoal.full_state_dict(), expected.state_dict(), rtol=0, atol=0)
 
@@ -106,7 +111,8 @@ def test_tags_resume_and_keep_their_moment(pools, tmp_path):
 
     def body():
         engine = start(ours(), config)
-        assert engine.load_checkpoint(tmp_path) == (None, None)
+        with pytest.warns(UserWarning, match="none is loaded"):
+            assert engine.load_checkpoint(tmp_path) == (None, None)
         for _ in range(2):
             train(engine, 2)
             engine.save_checkpoint(tmp_path, "best", {"epoch": 7}, exclude_frozen_parameters=True)
@@ -118,7 +124,7 @@ def test_tags_resume_and_keep_their_moment(pools, tmp_path):
         assert saved.keys() == weights.keys()
 
         engine = start(ours(), config)
-        engine.load_checkpoint(tmp_path, load_optimizer_states=False)
+        engine.load_checkpoint(tmp_path / "best", None, False, load_optimizer_states=False)
         assert engine.lr_scheduler.last_batch_iteration == 3 and not engine.optimizer.state
         assert engine.load_checkpoint(tmp_path)[1]["epoch"] == 7
         assert_close(train(engine, 2), expected, rtol=0, atol=0)

@@ -13,7 +13,7 @@ from shoal.structure import is_held
 from tests.reference import FP32, adamw, mlp, regression, squared_error
 
 
-def fit(folder, config, resume=None, **options):
+def fit(folder, config, resume=None, extra=None, **options):
     """The losses, and the trainer."""
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
@@ -25,7 +25,7 @@ def fit(folder, config, resume=None, **options):
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.net, self.losses = mlp(), []
+            self.net, self.losses, self.lr = mlp(), [], 0.0
 
         def training_step(self, batch):
             self.losses.append(float((loss := squared_error(self.net, batch)).detach()))
@@ -45,7 +45,8 @@ def fit(folder, config, resume=None, **options):
     options = {"gradient_clip_val": 0.3, "accumulate_grad_batches": 2, "max_epochs": 3} | options
     trainer = lightning.Trainer(
         strategy=ShoalStrategy(config, **place) if config else DDPStrategy(**place),
-        callbacks=[ModelCheckpoint(folder, "{epoch}", monitor="error", save_top_k=2)],
+        callbacks=[ModelCheckpoint(folder, "{epoch}", monitor="error", save_top_k=2)]
+        + ([getattr(lightning.pytorch.callbacks, extra)()] if extra else []),
         accelerator="cpu",
         devices=2,
         logger=False,
@@ -73,6 +74,16 @@ def test_it_follows_ddp_and_resumes_from_its_own_checkpoints_and_ddps(pools, tmp
         for name in ("shoal", "ddp"):
             found = fit(tmp_path / f"after-{name}", config, tmp_path / name / "epoch=1.ckpt")[0]
             assert_close(found, expected[10:], **FP32)
+
+    pools(2).run(body)
+
+
+@pytest.mark.parametrize("extra", ["WeightAveraging", "LearningRateFinder"])
+def test_callbacks_that_rewrite_or_restore_checkpoints_act_as_under_ddp(pools, tmp_path, extra):
+    def body():
+        options = {"extra": extra, "default_root_dir": tmp_path, "max_epochs": 2}
+        found = fit(tmp_path / "shoal", shoal.Config(zero=3), **options)[0]
+        assert_close(found[-11:], fit(tmp_path / "ddp", None, **options)[0][-11:], **FP32)
 
     pools(2).run(body)
 

@@ -1,5 +1,6 @@
 """The `shoal` command. Each subcommand imports torch itself, so that `--help` is quick."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -33,6 +34,41 @@ def demo(
 
     with reporting():
         run_demo(ranks, steps, checkpoints)
+
+
+@app.command()
+def plan(
+    model: Annotated[
+        str, typer.Argument(help="A Hugging Face name or folder, or module:function.")
+    ],
+    ranks: Annotated[int, typer.Option("-n", "--ranks", help="Over all hosts.")],
+    batch: Annotated[int, typer.Option(help="Rows a step, over all ranks.")],
+    device: Annotated[
+        str, typer.Option(help="cpu, h100, a100-80gb and so on, or a file from `doctor --json`.")
+    ] = "cpu",
+    sequence: Annotated[int | None, typer.Option(help="Tokens a row, or an image's side.")] = None,
+    precision: Annotated[str, typer.Option(help="Or fp32, fp16.")] = "bf16",
+    optimizer: Annotated[str, typer.Option(help="Or sgd, muon, adafactor.")] = "adamw",
+    as_json: Annotated[bool, typer.Option("--json", help="List every layout.")] = False,
+) -> None:
+    """List the layouts that fit, fastest first, without allocating the model."""
+    from shoal import planner
+
+    with reporting():
+        sizes = {"ranks": ranks, "batch": batch, "sequence": sequence}
+        found = planner.plan(
+            model, device=device, optimizer=optimizer, precision=precision, **sizes
+        )  # type: ignore[arg-type]
+        print(json.dumps([each.to_json() for each in found.layouts]) if as_json else found)
+
+
+@app.command()
+def doctor(as_json: Annotated[bool, typer.Option("--json", help="For `plan`.")] = False) -> None:
+    """Report versions, devices, transports and measured rates, for a bug report."""
+    from shoal.doctor import describe, examine
+
+    with reporting():
+        print(json.dumps(examine(), indent=2) if as_json else describe(examine()))
 
 
 @app.command()

@@ -61,6 +61,7 @@ class Mesh:
         self._links = _LINKS.setdefault(dist.group.WORLD, _Links())
         self._arena: Arena | None = None
         self._made: list[Transport] = []
+        self._in_use: list[Transport] = []  # for tensors, and by the main thread alone
         self._backend = (
             "gloo" if device.type == "cpu" else dist.get_default_backend_for_device(device)
         )
@@ -68,17 +69,17 @@ class Mesh:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         for kind in self._links.roll_calls:  # some rank may still need an earlier engine served
             self._roll(kind).meet("Engine()")
-        self._gloo = Paired(self._group("gloo", self._world), config.timeout)
+        self.line = Paired(self._group("gloo", self._world), config.timeout)
         # This one option decides where the roll call is held, so it cannot wait for one.
-        if len(set(self._gloo.share(config.transport[0].encode()))) > 1:
+        if len(set(self.line.share(config.transport[0].encode()))) > 1:
             raise ConfigError("Config(transport=...) differs between the ranks.")
         if self._links.host is None and self.size > 1:
-            self._links.host = Host(self.rank, self._gloo.share)
+            self._links.host = Host(self.rank, self.line.share)
             links = weakref.ref(self._links)  # the thread must not keep groups alive at exit
             start_watchdog(
                 self.rank,
                 self._links.host.hosts,
-                self._gloo.share,
+                self.line.share,
                 lambda: alive.register.waiting if (alive := links()) else "",
             )
         # For background threads. A slow disk is no fault, and the watchdog sees a frozen rank.
@@ -96,12 +97,11 @@ class Mesh:
             self._backend = self._backend if len(set(uuids)) == self.size else "gloo"
         self._require_share("pipeline", stages, self.size)
         self._require_share("tensor", width, self.size // stages)
-        self.data_size = self.size // stages // width
+        self.data_rank, self.data_size = self._config.data_place(self.rank, self.size)
         replicas = self.data_size if self._config.zero == 0 else self._config.replicas
         self._require_share("replicas", replicas, self.data_size)
         self._grid = np.arange(self.size).reshape(stages, replicas, -1, width)
         self.data_twins = _along(self._grid, 0, 3)  # for each data rank, the ranks that have it
-        self.data_rank = self.rank // width % self.data_size
         self.world = self._transport(self._world)
         self.pipeline, self.replicas, self.shards, self.tensor = (
             self._transport(_along(self._grid, axis)) for axis in range(4)
@@ -129,9 +129,10 @@ class Mesh:
 
     def by_host(self) -> list[list[int]]:
         hosts = self._links.host.hosts if self._links.host else [None]
-        return [
-            [r for r, each in enumerate(hosts) if each == host] for host in dict.fromkeys(hosts)
-        ]
+        ranks: dict[object, list[int]] = {}
+        for rank, host in enumerate(hosts):
+            ranks.setdefault(host, []).append(rank)
+        return list(ranks.values())
 
     def first_of(self, pipeline_rank: int) -> int:
         return int(self._grid[pipeline_rank].min())
@@ -147,6 +148,14 @@ class Mesh:
             if self.pipeline.rank in pair:
                 groups[pair] = group
         return Post(self._on_cpu(_along(self._grid, 0)), groups, self.device)
+
+    def exchanges(self) -> list[tuple[object, str]]:
+        names = ("gather", "reduce", "reduce_in_place", "all_reduce", "sum")
+        return [(each, name) for each in self._in_use if each.size > 1 for name in names]
+
+    def waits(self) -> list[tuple[object, str]]:
+        shared = [(each, "_round") for each in self._in_use if isinstance(each, Shared)]
+        return [(self.roll, "share"), *shared]
 
     def close(self) -> None:
         for transport in self._made:
@@ -170,6 +179,10 @@ class Mesh:
         return Roll(transport, self._links.register)
 
     def _transport(self, partition: Partition) -> Transport:
+        self._in_use.append(transport := self._new_transport(partition))
+        return transport
+
+    def _new_transport(self, partition: Partition) -> Transport:
         if len(partition[0]) == 1:
             return Alone([self.rank], self.device)
         if self.device.type != "cpu":

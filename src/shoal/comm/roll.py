@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from shoal.comm.transport import Paired
 from shoal.errors import (
+    OUT_OF_MEMORY,
     CheckpointError,
     CutError,
     MismatchError,
@@ -133,6 +134,8 @@ class Roll:
         try:
             yield
         except Exception as error:
+            if _is_out_of_memory(error) and OUT_OF_MEMORY not in getattr(error, "__notes__", ()):
+                error.add_note(OUT_OF_MEMORY)
             if not getattr(error, "known_to_all_ranks", False):
                 self._tell(error)
             raise
@@ -165,12 +168,14 @@ class Roll:
         while True:
             self._register.waiting = mine.verb
             try:
-                entries = [_decode(each) for each in self.share(message, _ENTRY_TAG)]
+                messages = self.share(message, _ENTRY_TAG)
             except PeerError as error:
                 raise PeerError(f"{error} This rank was waiting in {mine.verb}.") from None
             finally:
                 self._register.waiting = ""
-            first = min(entries)
+            # Thousands of ranks say only a few different things.
+            decoded = {each: _decode(each) for each in set(messages)}
+            entries, first = list(decoded.values()), min(decoded.values())
             if first.kind == _FAILURE:
                 rank, cause = next(pair for pair in enumerate(self.share_json("")) if pair[1])
                 kind = PeerCheckpointError if cause.startswith("CheckpointError") else PeerError
@@ -182,7 +187,7 @@ class Roll:
             elif len({(entry.owner, entry.verb) for entry in entries}) == 1:
                 return entries
             else:
-                raise self._abandoning(_mismatch(entries))
+                raise self._abandoning(_mismatch([decoded[each] for each in messages]))
 
     def _serve(self, request: Entry, wanted: bool) -> None:
         roll = self._register.rolls.get(request.owner)
@@ -212,6 +217,11 @@ def _plainly() -> Iterator[None]:
         _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext(),
     ):
         yield
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    kinds = MemoryError | torch.OutOfMemoryError
+    return isinstance(error, kinds) or "can't allocate memory" in str(error)
 
 
 def agreed(error: Exception) -> Exception:

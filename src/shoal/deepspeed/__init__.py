@@ -57,6 +57,7 @@ _PARTITIONS = {
 }
 _PIPE = {name: vars(pipe)[name] for name in ("LayerSpec", "TiedLayerSpec", "PipelineModule")}
 _ADAM = {name: vars(optimizers)[name] for name in ("FusedAdam", "DeepSpeedCPUAdam")}
+_EXPERTS = "a Transformers mixture of experts, which Shoal shards"
 _TO_FP32 = _refused(
     "`shoal convert`, then `shoal export`",
     "get_fp32_state_dict_from_zero_checkpoint",
@@ -94,7 +95,9 @@ names.publish(
         },
         "zero": _PARTITIONS,
         "utils.zero_to_fp32": _TO_FP32,
-        "moe.layer": _refused("a Transformers mixture of experts, which Shoal shards", "MoE"),
+        "moe.layer": _refused(_EXPERTS, "MoE"),
+        "moe.utils": _refused(_EXPERTS, "split_params_into_different_moe_groups_for_optimizer"),
+        "runtime.utils": _refused("engine.shoal.memory()", "see_memory_usage"),
         "sequence.layer": _refused("Config(sequence_parallel=True)", "DistributedAttention"),
         "profiling.flops_profiler": _refused("shoal.Monitor", "FlopsProfiler", "get_model_profile"),
     },

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from shoal.comm.world import choose_device, join_world, placement
 from shoal.config import Config
+from shoal.deepspeed.names import Unsupported
 
 
 def init_distributed(
@@ -45,6 +46,6 @@ class Accelerator:
 
 
 def __getattr__(name: str) -> Any:
-    if name.startswith("__"):
-        raise AttributeError(name)
+    if name.startswith("__") or not hasattr(dist, name):
+        raise Unsupported(f"comm.{name}", "the names of torch.distributed")
     return getattr(dist, name)

@@ -1,5 +1,6 @@
 """DeepSpeed's engine: its counting of micro-batches and its names, around `shoal.Engine`."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from shoal.checkpoint.folder import latest_in, tagged
+from shoal.checkpoint import deepspeed
+from shoal.checkpoint.folder import latest_in, newest, tagged
 from shoal.config import Config
 from shoal.deepspeed.comm import get_local_rank
 from shoal.deepspeed.config import Settings
@@ -37,7 +39,7 @@ class DeepSpeedEngine(nn.Module):
         collate_fn: Callable[[list[Any]], Any] | None,
     ) -> None:
         super().__init__()
-        self._batch = settings.batch(dist.get_world_size() // config.pipeline // config.tensor or 1)
+        self._batch = settings.batch(config.data_place(0, dist.get_world_size())[1])
         self.shoal = engine = Engine(model, optimizer, config, lr_scheduler)
         self.module, self.optimizer, self.lr_scheduler = model, optimizer, lr_scheduler
         self.config, self.collate_fn, self._settings = settings.given, collate_fn, settings
@@ -147,14 +149,16 @@ class DeepSpeedEngine(nn.Module):
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
     ) -> tuple[str | None, dict[str, Any] | None]:
-        """Shoal's or DeepSpeed's. (None, None) if there is neither a tag nor a `latest`."""
+        """Shoal's or DeepSpeed's. (None, None) if no tag is given and there is none."""
         root = Path(load_dir).expanduser()
-        if (directory := latest_in(root) if tag is None else tagged(root, str(tag))) is None:
+        directory = latest_in(root) if tag is None else tagged(root, str(tag))
+        if (directory := directory or newest(root) or deepspeed.find(root)) is None:
+            warnings.warn(f"{root} has no `latest` checkpoint, so none is loaded.", stacklevel=2)
             return None, None
         wanted = {"optimizers": load_optimizer_states, "schedulers": load_lr_scheduler_states}
         without = [part for part, is_wanted in wanted.items() if not is_wanted]
         # Shoal can resume only what fits in full, so a loose load is one of weights alone.
-        strict = load_module_strict or (load_optimizer_states and not load_module_only)
+        strict = load_module_strict or not (load_module_only or len(without) == len(wanted))
         extra = self.shoal.load(
             directory,
             weights_only=load_module_only,
@@ -164,6 +168,8 @@ class DeepSpeedEngine(nn.Module):
         )
         for name in () if load_module_only else _COUNTERS:
             setattr(self, name, (extra or {}).get(name, 0))
+        self.micro_steps = self.global_steps * self._batch.accumulation
+        self._is_accumulating = False
         self._show_scale(overflow=False)
         return str(directory), extra or {}
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -75,6 +75,8 @@ class PipelineModule(nn.Sequential):
         super().__init__()
         if topology is not None or num_stages is None:
             raise ConfigError("Give PipelineModule num_stages; Shoal lays the ranks out itself.")
+        if isinstance(loss_fn, nn.Module) and any(e.requires_grad for e in loss_fn.parameters()):
+            raise ConfigError("loss_fn has parameters that train; make them the last layer's.")
         init_distributed()
         # Plain attributes, since a Sequential would run any module that it holds.
         vars(self).update(loss_fn=loss_fn, tied_modules={})
@@ -86,6 +88,11 @@ class PipelineModule(nn.Sequential):
                     (seed_fn or _seed)(base_seed + index)
                 self.append(self._build(layer))
         self._cuts = _cuts(given, partition_method, num_stages)
+
+    def train(self, mode: bool = True) -> Self:
+        if isinstance(loss_fn := vars(self)["loss_fn"], nn.Module):
+            loss_fn.train(mode)
+        return super().train(mode)
 
     def layout(self) -> dict[str, Any]:
         """Its part of the engine's `Config`."""
@@ -143,6 +150,8 @@ class PipelineEngine(DeepSpeedEngine):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        if isinstance(loss_fn := vars(self.module)["loss_fn"], nn.Module):
+            loss_fn.to(self.device)
         self.num_stages = self.module.num_stages
         self.stage_id = self.global_rank * self.num_stages // self.world_size
         self.data_iterator: Iterator[Any] | None = None

@@ -40,6 +40,11 @@ def initialize(
         raise ConfigError(
             "The model has DeepSpeed's own modules; import them from shoal.deepspeed."
         )
+    if any(hasattr(each, "ds_id") for each in model.parameters()):
+        raise ConfigError(
+            "DeepSpeed itself has sharded this model. Remove HfDeepSpeedConfig, and build the "
+            "model under shoal.deepspeed.zero.Init()."
+        )
     if mesh_param is not None:
         raise ConfigError("Shoal lacks mesh_param, which is for Ulysses sequence parallelism.")
     checkpointing.refuse_model_parallel(mpu)

@@ -1,13 +1,11 @@
 """The demo's training run, and what it shows."""
 
-import time
 from itertools import islice
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from shoal.comm.world import count_devices
 from shoal.config import Config
@@ -15,6 +13,7 @@ from shoal.demo.model import GPT
 from shoal.engine import Engine
 from shoal.launcher import launch
 from shoal.losses import causal_lm
+from shoal.monitor import Monitor
 
 _CONTEXT = 48
 _ROWS = 16  # of a global batch
@@ -44,20 +43,12 @@ def _train(steps: int, checkpoints: Path) -> None:
     engine.load(checkpoints, missing_ok=True)
     if first := engine.steps:
         console.print(f"Resumed at step {first}. Delete {checkpoints} to start over.")
-    columns = (
-        BarColumn(),
-        MofNCompleteColumn(),
-        TextColumn("{task.description}"),
-        TimeElapsedColumn(),
-    )
-    with Progress(*columns, console=console, refresh_per_second=4) as progress:
-        task, start = progress.add_task("", total=steps, completed=first), time.perf_counter()
-        for batch in islice(engine.loader(windows, _ROWS, epochs=steps), max(steps - first, 0)):
-            loss = engine.train_step(batch, causal_lm).loss
-            rate = (engine.steps - first) * _ROWS * _CONTEXT / (time.perf_counter() - start)
-            progress.update(task, advance=1, description=f"loss {loss:.3f}  {rate:,.0f} tokens/s")
-            if engine.steps % 100 == 0 or engine.steps == steps:
-                engine.save(checkpoints, keep=2)
+    monitor = Monitor(engine, every=25, total=steps)
+    for batch in islice(engine.loader(windows, _ROWS, epochs=steps), max(steps - first, 0)):
+        engine.train_step(batch, causal_lm)
+        if engine.steps % 100 == 0 or engine.steps == steps:
+            engine.save(checkpoints, keep=2)
+    monitor.close()
 
     memory = engine.memory()
     console.print(

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torchmetrics import Metric
 
 from shoal.checkpoint.reader import Checkpoint
 from shoal.config import Config
@@ -73,6 +75,7 @@ class ShoalStrategy(DDPStrategy):  # type: ignore[misc]
         self.engine: Engine | None = None
         self._resuming: Path | None = None
         self._stock_state: Mapping[str, Any] | None = None
+        self._has_weights = False  # in Lightning's own part of the checkpoint that is loading
         if self._ddp_kwargs:
             raise ConfigError(f"ShoalStrategy does not take {', '.join(self._ddp_kwargs)}.")
         if self.config.pipeline > 1:
@@ -84,8 +87,8 @@ class ShoalStrategy(DDPStrategy):  # type: ignore[misc]
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
-        width = self.config.tensor
-        return {"num_replicas": self.world_size // width, "rank": self.global_rank // width}
+        rank, size = self.config.data_place(self.global_rank, self.world_size)
+        return {"num_replicas": size, "rank": rank}
 
     def setup(self, trainer: Any) -> None:
         self.accelerator.setup(trainer)
@@ -95,12 +98,13 @@ class ShoalStrategy(DDPStrategy):  # type: ignore[misc]
             if holder is not None:
                 holder.close()
             self.engine = self._build(trainer, fitting)
-        assert self.engine is not None
+        # What `to` would do, beside moving weights and buffers.
+        _update_properties(model, device=self.root_device)
+        for metric in (each for each in model.modules() if isinstance(each, Metric)):
+            metric.to(self.root_device)
         self.precision_plugin = _Stepping(self.precision_plugin.precision)
         self.precision_plugin.engine, self.model = self.engine, _Calling(model)
-        if self._resuming:
-            self.engine.load(self._resuming, weights_only=not fitting, on_sigterm=False)
-        self._resuming = self._stock_state = None
+        self._resume(weights_only=not fitting)
 
     def teardown(self) -> None:
         self.model = self.lightning_module
@@ -113,12 +117,18 @@ class ShoalStrategy(DDPStrategy):  # type: ignore[misc]
         return self._served(super().test_step(*args, **kwargs))
 
     def on_validation_start(self) -> None:
-        self._served(None)
+        assert self.engine is not None
+        self.engine.barrier()
 
     on_test_start = on_predict_start = on_predict_end = on_validation_start
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return {}
+        """The engine saves the weights, but a hook may read or replace them."""
+        assert self.engine is not None
+        hooked = [self.lightning_module, *self.lightning_module.trainer.callbacks]
+        hooks = ("on_save_checkpoint", "on_load_checkpoint")
+        wanted = any(is_overridden(hook, each) for each in hooked for hook in hooks)
+        return self.engine.full_state_dict() if wanted else {}
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return {}
@@ -150,14 +160,28 @@ class ShoalStrategy(DDPStrategy):  # type: ignore[misc]
         return torch.load(content, "cpu", weights_only=weights_only is not False)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        if self._stock_state:
+        self._has_weights = bool(checkpoint["state_dict"])
+        if self._has_weights:
             super().load_model_state_dict(checkpoint, strict)
+        if isinstance(self.model, _Calling):  # in mid-run, as after a search for the rate
+            self._resume(weights_only=not self.optimizers)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        """`setup` has done it."""
+        """`_build` or `_resume` has done it."""
+
+    def _resume(self, weights_only: bool) -> None:
+        assert self.engine is not None
+        if self._resuming:
+            from_hooks = self.engine.full_state_dict() if self._has_weights else None
+            self.engine.load(self._resuming, weights_only=weights_only, on_sigterm=False)
+            if from_hooks:
+                self.lightning_module.load_state_dict(from_hooks)
+        self._resuming = self._stock_state = None
 
     def _build(self, trainer: Any, fitting: bool) -> Engine:
         self.optimizers = []
+        if is_overridden("backward", self.lightning_module):
+            raise ConfigError("Shoal runs backward itself; use on_before_backward instead.")
         if fitting:
             self.setup_optimizers(trainer)
         if len(self.optimizers) > 1:
@@ -185,5 +209,6 @@ class ShoalStrategy(DDPStrategy):  # type: ignore[misc]
     def _served(self, result: Any) -> Any:
         """Before Lightning's own collectives, in which a rank would serve no weights."""
         assert self.engine is not None
-        self.engine.barrier()
+        if self.config.zero == 3:
+            self.engine.barrier()
         return result

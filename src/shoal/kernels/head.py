@@ -35,6 +35,19 @@ def deferring(weight: Tensor | None) -> Iterator[None]:
         _WEIGHT.reset(token)
 
 
+def is_deferred(weight: Tensor) -> bool:
+    return weight is _WEIGHT.get()
+
+
+def pays(rows: float, classes: int, width: int, on_cpu: bool) -> bool:
+    """With few rows, the weight's gradient, which fusing makes early, is larger than the logits."""
+    return rows > max(2 * width, rows_at_a_time(on_cpu)) and rows * classes > _FEWEST_LOGITS
+
+
+def rows_at_a_time(on_cpu: bool) -> int:
+    return _CPU_ROWS if on_cpu else _DEVICE_ROWS
+
+
 @dataclass(frozen=True)
 class Head:
     linear: Linear
@@ -42,14 +55,12 @@ class Head:
 
     def defer(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         """Takes `F.linear`'s arguments. None means that the logits are to be made as usual."""
-        if weight is not _WEIGHT.get() or type(input) is not Tensor:
+        if not is_deferred(weight) or type(input) is not Tensor:
             return None
-        rows, (classes, width) = input.shape[:-1].numel(), weight.shape
-        # With few rows, the weight's gradient, which this makes early, is larger than the logits.
-        pays = rows > max(2 * width, _rows_at_a_time(input)) and rows * classes > _FEWEST_LOGITS
+        gains = pays(input.shape[:-1].numel(), len(weight), weight.shape[1], input.is_cpu)
         may_be_rerun = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
         # The gradients are made before the loss is scaled, which fp16 needs.
-        if not pays or may_be_rerun or weight.dtype not in (torch.float32, torch.bfloat16):
+        if not gains or may_be_rerun or weight.dtype not in (torch.float32, torch.bfloat16):
             return None
         operands = input.to(weight.dtype), weight, bias
         logits: Any = _Placeholder.apply(*operands)
@@ -106,7 +117,7 @@ class _Fused(torch.autograd.Function):
             torch.zeros_like(each, dtype=torch.float32) if wants else None  # type: ignore[arg-type]
             for each, wants in zip((weight, bias), wanted[1:], strict=True)
         )
-        total, size = rows.new_zeros((), dtype=torch.float32), _rows_at_a_time(rows)
+        total, size = rows.new_zeros((), dtype=torch.float32), rows_at_a_time(rows.is_cpu)
         with torch.autocast(rows.device.type, enabled=False):
             for piece in (slice(start, start + size) for start in range(0, len(rows), size)):
                 logits = product(rows[piece], weight.t(), bias).requires_grad_(trains)
@@ -139,10 +150,6 @@ class _Fused(torch.autograd.Function):
             for each in ctx.saved_tensors
         ]
         return *scaled, None, None, None, None
-
-
-def _rows_at_a_time(rows: Tensor) -> int:
-    return _CPU_ROWS if rows.is_cpu else _DEVICE_ROWS
 
 
 def _padded(parameter: Tensor) -> Tensor:

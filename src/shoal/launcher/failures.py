@@ -5,7 +5,7 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-from shoal.errors import JobError
+from shoal.errors import OUT_OF_MEMORY, JobError
 
 
 def memory_kills() -> int:
@@ -37,7 +37,7 @@ def _died(rank: int, code: int, out_of_memory: bool) -> JobError:
     if code > 0:
         return JobError(f"Rank {rank} exited with code {code}.", code)
     if code == -signal.SIGKILL and out_of_memory:
-        cause = "for running out of memory. Use more micro_batches, a higher zero, or fewer ranks"
+        cause = f"for running out of memory. {OUT_OF_MEMORY}"
     else:
-        cause = f"by {signal.Signals(-code).name}"
-    return JobError(f"Rank {rank} was killed {cause}.", 128 - code)
+        cause = f"by {signal.Signals(-code).name}."
+    return JobError(f"Rank {rank} was killed {cause}", 128 - code)

@@ -44,6 +44,8 @@ def _take_cores(rank: int, ranks: int) -> None:
     # Equal on all ranks, since a step takes as long as its slowest rank.
     threads = len(set(map(_physical_core, cores))) // ranks
     os.environ.setdefault("OMP_NUM_THREADS", str(max(threads, 1)))
+    if "torch" in sys.modules and not wanted:  # a site hook has imported it, with all the cores
+        sys.modules["torch"].set_num_threads(max(threads, 1))
     if ranks <= len(cores) and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, mine)
 

@@ -41,6 +41,7 @@ class Runner:
         if mesh.pipeline.size > 1:
             stages = Stages(model, records, cut, mesh.pipeline.rank, mesh.device)
             post = mesh.post()
+        self.post = post
         self._crew = Crew(cut, mesh, learner, keep_weights, stages, post)
 
     def train(self, micro_batches: Iterator[Any], loss_fn: BatchFunction) -> None:

@@ -26,7 +26,7 @@ from shoal.zero.unit import Unit
 
 _PARCEL = 1 << 22  # elements; smaller units travel together
 # Tensors of state for each parameter. Any other optimizer is taken to have Adam's two.
-_STATES = {optim.SGD: 1, optim.Adagrad: 1, optim.Adafactor: 0, optim.ASGD: 1, optim.Muon: 1}
+STATES = {optim.SGD: 1, optim.Adagrad: 1, optim.Adafactor: 0, optim.ASGD: 1, optim.Muon: 1}
 
 
 def open_store(
@@ -41,11 +41,11 @@ def open_store(
         size += unit.shard_numel * unit.master_dtype.itemsize * apart
         for slot in (each for each in unit.slots if each.record.parameter.requires_grad):
             if optimizer := owners.get(slot.record):
-                tensors = _STATES.get(type(optimizer), 2) + everything
+                tensors = STATES.get(type(optimizer), 2) + everything
                 size += slot.own_numel * unit.wide_dtype.itemsize * tensors
     if config.offload_dir is not None:
         return FileStore(Path(config.offload_dir).expanduser(), mesh.device, size, mesh.pool())
-    reports = mesh.roll.share_json([size, _available_memory()])
+    reports = mesh.roll.share_json([size, available_memory()])
     for ranks in mesh.by_host():
         needed, available = sum(reports[r][0] for r in ranks), min(reports[r][1] for r in ranks)
         if needed > available:
@@ -59,7 +59,7 @@ def open_store(
     return Store.on_host(mesh.device)
 
 
-def _available_memory() -> int:
+def available_memory() -> int:
     """A container or a batch job may be allowed less than its host has."""
     found = [psutil.virtual_memory().available]
     for line in Path("/proc/self/cgroup").read_text().splitlines():

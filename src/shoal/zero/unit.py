@@ -37,9 +37,13 @@ class Slot:
 
     def __post_init__(self) -> None:
         self.part = self.record.part  # all that follows is about this
-        self.bounds = within(self.unit.bounds, self.offset, self.part.numel)
-        self.own = _part(self.bounds, self.unit.rank)
+        own = self.unit.own
+        self.own = slice(*within((own.start, own.stop), self.offset, self.part.numel))
         self.own_numel = self.own.stop - self.own.start
+
+    @property
+    def bounds(self) -> Bounds:
+        return within(self.unit.bounds, self.offset, self.part.numel)
 
     def of_whole(self, buffer: Tensor) -> Tensor:
         """All of this parameter's elements, in a buffer that spans the unit."""

@@ -62,6 +62,53 @@ def _ties(model: dict[str, Any]) -> dict[str, str]:
     return {name: first for name, first in owners.items() if name != first}
 
 
+def _cut(saved: list[dict[str, Any]], shapes: Shapes) -> Trained:
+    if not shapes:
+        return Trained([])
+    if "fp32_flat_groups" in saved[0]:
+        return partitions.dealt_parameters(saved, shapes)
+    if {"fp32_groups_flat", "single_partition_of_fp32_groups"} & saved[0].keys():
+        return partitions.joined_groups(saved, shapes)
+    return partitions.whole_tensors(saved[0], shapes)
+
+
+def _named(model: dict[str, Any], members: Members | None) -> Shapes:
+    """Stage 0's groups, if `members`, or else all parameters in order, have their sizes."""
+    saved, module = model["optimizer"] or {}, model["module"]
+    groups = saved.get("optimizer_state_dict", saved).get("param_groups", ())
+    flats = saved.get("fp32_groups_flat")
+    sizes = [*map(len, flats or (group["params"] for group in groups))]
+    keys = {plain_name(key): key for key in module}
+    if members is None:
+        others = {*model["buffer_names"], *_ties(model)}
+        members = [{name: True for name, key in keys.items() if key not in others}]
+    for with_frozen in (True, False):
+        with suppress(KeyError):
+            shapes: Shapes = [
+                {
+                    keys[name]: module[keys[name]].shape
+                    for name in group
+                    if group[name] or with_frozen
+                }
+                for group in members
+            ]
+            if sizes == [sum(map(math.prod, g.values())) if flats else len(g) for g in shapes]:
+                return shapes
+    return []
+
+
+def _is_plausible(trained: Trained, module: dict[str, Tensor], is_a_guess: bool) -> bool:
+    """Each master must round to its weight. Without masters, nothing confirms a guess."""
+    for name, values in trained.values.items():
+        weight = module[name].detach().reshape(-1)
+        sizes = {sum(map(len, runs)) for runs in values.values() if isinstance(runs, list)}
+        if sizes - {len(weight)} or (is_a_guess and MASTER not in values):
+            return False
+        if MASTER in values and not torch.equal(torch.cat(values[MASTER]).to(weight.dtype), weight):
+            return False
+    return True
+
+
 class Imported(Checkpoint):
     def __init__(self, directory: Path, members: Members | None, weights_only: bool) -> None:
         """Stage 0 saves no names with its optimizer, so takes the live one's `members`."""
@@ -85,15 +132,15 @@ class Imported(Checkpoint):
         ranks = [read_pickle(path) for path in self._by_rank("*mp_rank_00_optim_states.pt")]
         saved = [each["optimizer_state_dict"] for each in ranks] or [model["optimizer"] or {}]
         self._check_ranks(model, len(models), len(ranks))
-        shapes: Shapes = model.get("param_shapes") or self._named(model, members, weights_only)
-        if not shapes:
-            trained = Trained([])
-        elif "fp32_flat_groups" in saved[0]:
-            trained = partitions.dealt_parameters(saved, shapes)
-        elif ranks or "fp32_groups_flat" in saved[0]:
-            trained = partitions.joined_groups(saved, shapes)
-        else:
-            trained = partitions.whole_tensors(saved[0], shapes)
+        shapes: Shapes = model.get("param_shapes") or _named(model, members)
+        trained = _cut(saved, shapes)
+        if not ranks and not _is_plausible(trained, model["module"], is_a_guess=members is None):
+            shapes, trained = [], Trained([])
+        if not shapes and saved[0] and not weights_only:
+            raise CheckpointError(
+                f"{self.directory} is from stage 0, which does not name the parameters of its "
+                "optimizer. Call engine.load() with the same groups, or take the weights only."
+            )
         self._add_model(models, shapes, trained)
         schedules = [model["lr_scheduler"]] if model["lr_scheduler"] else []
         scale = getattr(saved[0].get("loss_scaler"), "state", saved[0]).get("cur_scale", 1)
@@ -121,34 +168,6 @@ class Imported(Checkpoint):
         lacks_optimizers = (optimizers or model.get("param_shapes")) and optimizers != wanted
         if lacks_optimizers or (models != wanted and not any(self.directory.glob("mp_rank_*"))):
             raise self._damaged(f"{wanted} ranks saved it, and some of their files are missing")
-
-    def _named(self, model: dict[str, Any], members: Members | None, weights_only: bool) -> Shapes:
-        """The groups of stage 0. Nothing, if they are neither known nor needed."""
-        saved, module = model["optimizer"] or {}, model["module"]
-        if "fp32_groups_flat" in saved:
-            sizes = [len(flat) for flat in saved["fp32_groups_flat"]]
-        else:
-            groups = saved.get("optimizer_state_dict", saved).get("param_groups", ())
-            sizes = [len(group["params"]) for group in groups]
-        keys = {plain_name(key): key for key in module}
-        if members is None:
-            others = {*model["buffer_names"], *_ties(model)}
-            members = [{name: True for name, key in keys.items() if key not in others}]
-        for with_frozen in (True, False):
-            with suppress(KeyError):
-                shapes: Shapes = [
-                    {keys[n]: module[keys[n]].shape for n in group if group[n] or with_frozen}
-                    for group in members
-                ]
-                flat = [sum(map(math.prod, group.values())) for group in shapes]
-                if sizes == (flat if "fp32_groups_flat" in saved else [*map(len, shapes)]):
-                    return shapes
-        if weights_only or not sizes:
-            return []
-        raise CheckpointError(
-            f"{self.directory} is from stage 0, which does not name the parameters of its "
-            "optimizer's groups. Call engine.load() with the same groups, or take the weights only."
-        )
 
     def _add_model(self, models: list[dict[str, Any]], shapes: Shapes, trained: Trained) -> None:
         model, owners = models[0], _ties(models[0])

@@ -21,11 +21,18 @@ class Inert:
         self.state = state
 
 
+def _stand_in(name: str) -> Any:
+    """The unpickler fills only plain dicts and lists."""
+    if name in ("collections.defaultdict", "collections.deque"):
+        return lambda *_: {} if name.endswith("dict") else []
+    return type("Inert", (Inert,), {})
+
+
 def read_pickle(path: Path) -> dict[str, Any]:
     """Its tensors are mapped, not read."""
     try:
         names = get_unsafe_globals_in_checkpoint(path)
-        with safe_globals([(type("Inert", (Inert,), {}), name) for name in names]):
+        with safe_globals([(_stand_in(name), name) for name in names]):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         # Torch's own message begins by suggesting an unsafe load.

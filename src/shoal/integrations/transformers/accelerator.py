@@ -43,11 +43,11 @@ class EngineAccelerator(Accelerator):  # type: ignore[misc]
 
     @property
     def num_processes(self) -> int:
-        return self.state.num_processes // self.layout.pipeline // self.layout.tensor or 1
+        return self.layout.data_place(0, self.state.num_processes)[1]
 
     @property
     def process_index(self) -> int:
-        return self.state.process_index // self.layout.tensor % self.num_processes
+        return self.layout.data_place(self.state.process_index, self.state.num_processes)[0]
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         if "rank" in getattr(data_loader.worker_init_fn, "keywords", ()):

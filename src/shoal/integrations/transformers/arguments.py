@@ -48,7 +48,7 @@ def from_deepspeed(settings: Settings, args: Any) -> Config:
     known["optimizer.params.betas"] = [args.adam_beta1, args.adam_beta2], "adam_beta1 and 2"
     settings.fill(known)
     config = settings.config(compile=bool(args.torch_compile), device=args.device.type)
-    settings.batch(args.world_size // config.tensor or 1)
+    settings.batch(config.data_place(0, args.world_size)[1])
     return config
 
 

@@ -116,8 +116,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _engine_for(self, optimizer: torch.optim.Optimizer | None) -> Engine:
-        if self.engine is not None:
-            self.engine.close()
+        for engine in filter(None, (self.engine, self._holder())):
+            engine.close()
         if optimizer is not None and self._stock_state:
             optimizer.load_state_dict(torch.load(self._stock_state, "cpu", weights_only=True))
             self._stock_rates = [group["lr"] for group in optimizer.param_groups]
@@ -128,13 +128,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self.engine
 
     def _engine_now(self) -> Engine:
-        """With its optimizer if training may follow, which spares building it twice."""
-        if self.engine is not None and self.engine.model is self.model:
-            return self.engine
-        if self.train_dataset is None:
-            return self._engine_for(None)
-        self.optimizer = self.accelerator.prepare_optimizer(self.create_optimizer())
-        return self.optimizer.engine
+        """Before training, one with no optimizer."""
+        is_current = self.engine is not None and self.engine is self._holder()
+        return self.engine if self.engine and is_current else self._engine_for(None)
+
+    def _holder(self) -> Engine | None:
+        return Engine.holding(next(self.model.parameters()))
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """The engine moves each rank's part."""
@@ -159,7 +158,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             if (state := Path(resume_from_checkpoint, OPTIMIZER_NAME)).is_file():
                 self._stock_state = state
                 if isinstance(self.optimizer, EngineOptimizer):
-                    raise ConfigError("Resume a stock Trainer's run before evaluating or saving.")
+                    raise ConfigError("Resume a stock Trainer's run with a new Trainer.")
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
         if state := _state_in(checkpoint):

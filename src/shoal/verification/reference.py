@@ -1,0 +1,158 @@
+"""The plain run: one model, the whole batch, and no code of the engine's."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal.config import Config
+from shoal.data.batches import count_rows, split, to_device, weigher
+from shoal.data.random_state import borrowed_generators
+from shoal.precision import DTYPES
+from shoal.verification.report import Difference
+
+Tensors = dict[str, Tensor]
+
+_LEAST = {"loss": 1e-5, "gradient": 1e-4, "weight": 1e-3}  # that is allowed
+_MARGIN = 10  # times what rounding alone does to the plain run
+_NEGLIGIBLE = 1e-3  # of the mean size of an element: a smaller gradient may be all rounding
+_MOST_NOISE = 0.05
+_SENSITIVE = "Rounding alone moves the gradient by over 5%, so a fault could hide. Verify in fp32."
+_JITTER = 1e-6  # a few units in fp32's last place
+
+
+class Reference:
+    def __init__(
+        self, model: nn.Module, optimizers: list[Any], loss_fn: Callable[..., Any], config: Config
+    ) -> None:
+        self.differences: dict[tuple[str, str], Difference] = {}
+        self.notes: list[str] = []
+        self._model, self._optimizers, self._loss_fn, self._config = (
+            model,
+            optimizers,
+            loss_fn,
+            config,
+        )
+        self._device, self._steps = next(model.parameters()).device, 0
+
+    def follow(self, batch: Any, loss: Tensor, gradients: Tensors, weights: Tensors | None) -> None:
+        """Compare one step. `weights` is None if the engine skipped it.
+
+        The plain optimizer then takes the engine's gradients. Given its own, Adam would turn the
+        sign of one that is only rounding into a whole step.
+        """
+        self._steps += 1
+        with borrowed_generators(self._device):
+            batch = to_device(batch, self._device)
+            rough = self._run(self._rounded(), batch, DTYPES[self._config.precision])
+            exact = self._run(self._model, batch, None)
+            self._compare("loss", {"": loss}, *({"": each[0]} for each in (exact, rough)))
+            if weights is not None:
+                self._compare("gradient", gradients, exact[1], rough[1])
+            if set(self.notes) <= {_SENSITIVE} and any(
+                each.excess > 1 for each in self.differences.values()
+            ):
+                self._explain(batch)
+        if weights is not None:
+            self._update(gradients, weights)
+
+    def _run(
+        self, model: nn.Module, batch: Any, dtype: torch.dtype | None
+    ) -> tuple[Tensor, Tensors]:
+        model.zero_grad()
+        narrow = torch.autocast(self._device.type, dtype, enabled=dtype is not None)
+        with narrow, borrowed_generators(self._device):  # other draws would pass for rounding
+            loss = weigher(batch)(self._loss_fn(model, batch))[0]
+        loss.backward()
+        named = model.named_parameters()
+        return loss.detach(), {name: e.grad.to_dense() for name, e in named if e.grad is not None}
+
+    @torch.no_grad()
+    def _rounded(self) -> nn.Module:
+        """A copy that differs by rounding, which shows how much of that the model amplifies."""
+        model = copy.deepcopy(self._model)
+        for weight in (each for each in model.parameters() if each.is_floating_point()):
+            jitter = max(_JITTER, torch.finfo(weight.dtype).eps)
+            weight.mul_(1 + jitter * torch.randn_like(weight))
+        return model
+
+    @torch.no_grad()
+    def _update(self, gradients: Tensors, weights: Tensors) -> None:
+        named = dict(self._model.named_parameters())
+        before = {name: each.clone() for name, each in named.items()}
+        for name, parameter in named.items():
+            parameter.grad = gradients[name].to(parameter) if name in gradients else None
+        if self._config.clip_norm:
+            nn.utils.clip_grad_norm_(named.values(), self._config.clip_norm)
+        for optimizer in self._optimizers:
+            optimizer.step()
+        for name, parameter in named.items():
+            theirs, change = weights[name].to(parameter), _norm(parameter - before[name])
+            last_places = 4 * torch.finfo(parameter.dtype).eps * _norm(parameter) if change else 0
+            size = _norm(theirs - parameter) / (change or _norm(parameter) or 1)
+            # An optimizer that works in 16 bits, as Muon does, rounds that much.
+            allowed = (3e-2 if self._has_muon else _LEAST["weight"]) + last_places / (change or 1)
+            self._note("weight", name, size, allowed)
+            parameter.copy_(theirs)
+
+    @property
+    def _has_muon(self) -> bool:
+        return any("Muon" in type(each).__name__ for each in self._optimizers)
+
+    def _compare(self, kind: str, found: Tensors, exact: Tensors, rough: Tensors) -> None:
+        total = sum(_norm(each) ** 2 for each in exact.values()) ** 0.5
+        typical = total / sum(each.numel() for each in exact.values()) ** 0.5 if exact else 0
+        noise = sum(_norm(exact[name] - rough.get(name, 0)) ** 2 for name in exact) ** 0.5
+        if noise > _MOST_NOISE * total and kind == "gradient" and _SENSITIVE not in self.notes:
+            self.notes.append(_SENSITIVE)
+        for name in exact | found:
+            wanted = exact.get(name, torch.zeros_like(found.get(name, torch.zeros(()))))
+            scale = _norm(wanted) + _NEGLIGIBLE * typical * wanted.numel() ** 0.5 or 1.0
+            rounding = max(_norm(wanted - rough.get(name, 0)) / scale, noise / (total or 1))
+            size = _norm(wanted - found[name].to(wanted) if name in found else wanted) / scale
+            narrow = DTYPES[self._config.precision]
+            least = torch.finfo(narrow).eps if narrow else _LEAST[kind]
+            self._note(kind, name, size, least + (3 if narrow else _MARGIN) * rounding)
+
+    def _note(self, kind: str, name: str, size: float, allowed: float) -> None:
+        """A place's first failure stands, since later ones may follow from it."""
+        new, old = (
+            Difference(kind, name, self._steps, size, allowed),
+            self.differences.get((kind, name)),
+        )
+        if old is None or (old.excess <= 1 and new.excess > old.excess):
+            self.differences[kind, name] = new
+
+    @torch.no_grad()
+    def _explain(self, batch: Any) -> None:
+        def loss_of(part: Any) -> tuple[float, float]:
+            model = copy.deepcopy(self._model)
+            loss, weight = weigher(part)(self._loss_fn(model, part))
+            return float(loss) if weight else 0.0, weight
+
+        whole, again = loss_of(batch)[0], loss_of(batch)[0]
+        if abs(whole - again) > _LEAST["loss"] * abs(whole):
+            self.notes.append(
+                "The plain model gives another loss each time, so it draws random numbers that "
+                "verify could not turn off. Have make_model turn them off, or call eval()."
+            )
+            return
+        norms = nn.modules.batchnorm._BatchNorm
+        if count_rows(batch) < 2 or any(
+            isinstance(e, norms) and e.training for e in self._model.modules()
+        ):
+            return
+        halves = [*map(loss_of, split(batch, 2))]
+        mean = sum(loss * weight for loss, weight in halves) / sum(weight for _, weight in halves)
+        if abs(whole - mean) > 10 * _LEAST["loss"] * abs(whole):
+            self.notes.append(
+                f"In plain PyTorch too, the batch's loss is {whole:.6g}, and that of its halves "
+                f"{mean:.6g}. So the model or the loss mixes rows, or loss_fn returns a wrong "
+                "weight, and no layout that divides the batch can equal one process."
+            )
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor.double()))
