@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from itertools import product
 
 import shoal
-from benchmarks.contenders import Contender
+from benchmarks.contenders import Contender, Setting
 from benchmarks.measure import Measurement, measure
 from benchmarks.suites import SUITES
 from benchmarks.workloads import WORKLOADS
@@ -72,8 +72,8 @@ def run(key: str, options: argparse.Namespace) -> None:
     ):
         runs: dict[str, list[Measurement]] = defaultdict(list)
         for name in names * options.rounds:
-            prepare = suite.contenders[name].prepare
-            job = (prepare, suite.data_rank, model, precision, options.clip_norm, options.steps)
+            setting = Setting(WORKLOADS[model], precision, options.clip_norm)
+            job = suite.contenders[name].prepare, setting, options.steps, suite.data_rank
             runs[name].append(shoal.launch(measure, ranks, *job)[0])
         print(f"\n### {key}: {model}, {precision}, {ranks} ranks\n")
         print(table(runs, suite.contenders), flush=True)

@@ -17,7 +17,7 @@ import shoal
 from benchmarks.contenders import Setting, accommodate_peers, adamw, deepspeed_engine, fully_sharded
 from benchmarks.workloads import WORKLOADS, loss_of
 
-SETTING = Setting(WORKLOADS["gpt"], "bf16", None, torch.device("cpu"))
+SETTING = Setting(WORKLOADS["gpt"], "bf16")
 Wait = Callable[[], object]
 Contender = tuple[Callable[[Path], Wait], Callable[[Path], object]]  # save, and load
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from benchmarks.workloads import Workload, loss_of
+from benchmarks.workloads import Workload
 
 Step = Callable[[Tensor], Tensor]
 
@@ -26,8 +26,10 @@ DEEPSPEED_BUCKET = 5_000_000
 class Setting:
     workload: Workload
     precision: str
-    clip_norm: float | None
-    device: torch.device
+    clip_norm: float | None = None
+    optimizer: str = "adamw"
+    micro_batches: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
 
 
 @dataclass(frozen=True)
@@ -45,25 +47,45 @@ def accommodate_peers() -> None:
 
 
 def adamw(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    return torch.optim.AdamW(_trained(model), lr=1e-4, fused=True)
+
+
+def optimizers_for(model: nn.Module, kind: str) -> list[torch.optim.Optimizer]:
+    if kind == "sgd":
+        return [torch.optim.SGD(_trained(model), lr=1e-3, momentum=0.9, fused=True)]
+    if kind == "adadelta":
+        return [torch.optim.Adadelta(_trained(model))]
+    if kind == "muon":
+        matrices = {each for each in model.blocks.parameters() if each.dim() == 2}
+        groups = [[e for e in _trained(model) if (e in matrices) == is_] for is_ in (True, False)]
+        return [torch.optim.Muon(groups[0]), torch.optim.AdamW(groups[1], lr=1e-4, fused=True)]
+    return [adamw(model)]
+
+
+def _trained(model: nn.Module) -> list[nn.Parameter]:
+    return [each for each in model.parameters() if each.requires_grad]
 
 
 def plain_loop(
     model: nn.Module,
     setting: Setting,
     autocast: bool,
-    loss_fn: Callable[..., Tensor] = loss_of,
+    loss_fn: Callable[..., Tensor] | None = None,
+    before_pass: Callable[[bool], object] = lambda is_last: None,
 ) -> Step:
-    optimizer = adamw(model)
+    optimizers, count = optimizers_for(model, setting.optimizer), setting.micro_batches
 
     def step(batch: Tensor) -> Tensor:
-        with torch.autocast(setting.device.type, torch.bfloat16, enabled=autocast):
-            loss = loss_fn(model, batch)
-        loss.backward()
+        for index, part in enumerate(batch.chunk(count)):
+            before_pass(index == count - 1)
+            with torch.autocast(setting.device.type, torch.bfloat16, enabled=autocast):
+                loss = (loss_fn or setting.workload.loss)(model, part)
+            (loss / count).backward()
         if setting.clip_norm:
             nn.utils.clip_grad_norm_(model.parameters(), setting.clip_norm)
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
         return loss.detach()
 
     return step
@@ -75,8 +97,8 @@ def _floor(model: nn.Module, setting: Setting) -> Step:
     def step(batch: Tensor) -> Tensor:
         model.zero_grad()
         dtype = next(model.parameters()).dtype if batch.is_floating_point() else None
-        loss = loss_of(model, batch.to(dtype=dtype))
-        loss.backward()
+        for part in batch.to(dtype=dtype).chunk(setting.micro_batches):
+            (loss := setting.workload.loss(model, part)).backward()
         return loss.detach()
 
     return step
@@ -86,7 +108,8 @@ def _ddp(model: nn.Module, setting: Setting) -> Step:
     wrapped = nn.parallel.DistributedDataParallel(
         model.to(setting.device), gradient_as_bucket_view=True
     )
-    return plain_loop(wrapped, setting, autocast=setting.precision == "bf16")
+    syncing = partial(setattr, wrapped, "require_backward_grad_sync")  # as `no_sync` does
+    return plain_loop(wrapped, setting, setting.precision == "bf16", before_pass=syncing)
 
 
 def _suit_sharded_peers(model: nn.Module, setting: Setting) -> None:
@@ -105,8 +128,8 @@ def fully_sharded(model: nn.Module, setting: Setting, reshard: bool, **more: Any
     _suit_sharded_peers(model, setting)
     mesh = init_device_mesh(setting.device.type, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(torch.bfloat16 if setting.precision == "bf16" else None)
-    blocks = model.get_submodule(setting.workload.blocks).children()
-    for block in blocks if setting.workload.blocks else ():
+    lists = map(model.get_submodule, setting.workload.blocks.split())
+    for block in [block for each in lists for block in each.children()]:
         fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard, **more)
     # Backward needs the root's weights at once, so resharding them would only cost time.
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False, **more)
@@ -117,9 +140,23 @@ def fsdp2_step(model: nn.Module, setting: Setting, reshard: bool) -> Step:
     return plain_loop(fully_sharded(model, setting, reshard), setting, autocast=False)
 
 
+def _fsdp2_accumulating(model: nn.Module, setting: Setting) -> Step:
+    """It exchanges once a step, as stage 1 does, and keeps whole weights and gradients for that."""
+    fully_sharded(model, setting, reshard=False)
+
+    def before_pass(is_last: bool) -> None:
+        model.set_requires_gradient_sync(is_last)
+        model.set_reshard_after_backward(is_last)
+        model.set_is_last_backward(is_last)
+
+    return plain_loop(model, setting, autocast=False, before_pass=before_pass)
+
+
 def deepspeed_config(setting: Setting, stage: int) -> dict[str, Any]:
     return {
-        "train_micro_batch_size_per_gpu": setting.workload.rows,
+        "train_micro_batch_size_per_gpu": setting.workload.rows // setting.micro_batches,
+        "gradient_accumulation_steps": setting.micro_batches,
+        "zero_allow_untested_optimizer": True,
         "gradient_clipping": setting.clip_norm or 0.0,
         "bf16": {"enabled": setting.precision == "bf16"},
         "zero_optimization": {
@@ -137,19 +174,24 @@ def deepspeed_engine(
     deepspeed = import_module(package)
     _suit_sharded_peers(model, setting)
     config = deepspeed_config(setting, stage) | more
-    return deepspeed.initialize(model=model, optimizer=adamw(model), config=config)[0]
+    if setting.optimizer == "muon":  # torch's cannot step on flat partitions, so it has its own
+        config["optimizer"] = {"type": "Muon", "params": {"lr": 1e-3, "torch_adam": True}}
+        config["zero_optimization"]["reduce_scatter"] = False
+        return deepspeed.initialize(model=model, model_parameters=_trained(model), config=config)[0]
+    (optimizer,) = optimizers_for(model, setting.optimizer)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
 def deepspeed_step(model: nn.Module, setting: Setting, stage: int, **more: Any) -> Step:
-    return deepspeed_loop(deepspeed_engine(model, setting, stage, **more))
+    return deepspeed_loop(deepspeed_engine(model, setting, stage, **more), setting)
 
 
-def deepspeed_loop(engine: Any) -> Step:
+def deepspeed_loop(engine: Any, setting: Setting) -> Step:
     def step(batch: Tensor) -> Tensor:
         narrow = batch.is_floating_point() and engine.bfloat16_enabled()
-        loss = loss_of(engine, batch.bfloat16() if narrow else batch)
-        engine.backward(loss)
-        engine.step()
+        for part in (batch.bfloat16() if narrow else batch).chunk(setting.micro_batches):
+            engine.backward(loss := setting.workload.loss(engine, part))
+            engine.step()
         return loss.detach()
 
     return step
@@ -159,10 +201,9 @@ def shoal_step(model: nn.Module, setting: Setting, **options: Any) -> Step:
     import shoal
 
     options |= {"precision": setting.precision, "clip_norm": setting.clip_norm}
-    engine = shoal.Engine(
-        model, torch.optim.AdamW(model.parameters(), lr=1e-4), shoal.Config(**options)
-    )
-    return lambda batch: engine.train_step(batch, loss_of).loss
+    config = shoal.Config(**{"micro_batches": setting.micro_batches} | options)
+    engine = shoal.Engine(model, optimizers_for(model, setting.optimizer), config)
+    return lambda batch: engine.train_step(batch, setting.workload.loss).loss
 
 
 def _gem_miner(model: nn.Module, setting: Setting) -> Step:
@@ -176,7 +217,7 @@ def _gem_miner(model: nn.Module, setting: Setting) -> Step:
     with engine.shards(search.scores) as shards:
         for shard in shards:
             shard.mask(shard.values > 0.1)
-    return lambda batch: engine.train_step(batch, loss_of).loss
+    return lambda batch: engine.train_step(batch, setting.workload.loss).loss
 
 
 CONTENDERS = {
@@ -198,6 +239,7 @@ for _stage in (0, 1, 2, 3):
         CONTENDERS[f"shoal-{_stage}{_suffix}"] = Contender(
             partial(shoal_step, zero=_stage, **_options), f"{_stage}"
         )
+ACCUMULATING = Contender(_fsdp2_accumulating, "2", is_peer=True)
 ON_IMAGES = {
     name: CONTENDERS[name]
     for name in ("floor", "ddp", "shoal-0", "fsdp2-reshard", "deepspeed-3", "shoal-3")

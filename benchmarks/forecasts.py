@@ -49,7 +49,9 @@ def compare(
     times = []
     for forecast in {each.config: each for each in forecasts}.values():
         prepare = partial(_prepare, forecast.config, rows)
-        run = shoal.launch(measure, 2, prepare, lambda *_: 0, name, precision, None, steps)[0]
+        run = shoal.launch(measure, 2, prepare, Setting(workload, precision), steps, lambda *_: 0)[
+            0
+        ]
         times.append(seconds := statistics.median(run.seconds))
         peak = run.peak_bytes / 2
         print(

@@ -46,7 +46,7 @@ def _deepspeed_offloading(model: nn.Module, setting: Setting) -> Step:
         "reduce_bucket_size": 200_000_000,
     }
     engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
-    return deepspeed_loop(engine[0])
+    return deepspeed_loop(engine[0], setting)
 
 
 COMPILED = {

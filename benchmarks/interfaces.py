@@ -1,5 +1,6 @@
 """One step through each interface that users call: a script, Trainer and Lightning."""
 
+import ctypes
 import os
 import queue
 import tempfile
@@ -17,6 +18,7 @@ from benchmarks import contenders
 from benchmarks.contenders import Contender, Setting, Step
 from benchmarks.workloads import loss_of
 
+_M_ARENA_MAX = -8
 Loop = Callable[[Callable[[], Tensor], list[Tensor]], None]
 
 
@@ -44,6 +46,7 @@ def _stepping(loop: Loop) -> Step:
             raise result
         return result
 
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)  # the main thread's heap, as in real use
     threading.Thread(target=run, daemon=True).start()
     step(None)
     return step

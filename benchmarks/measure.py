@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks.contenders import Setting, Step, accommodate_peers
-from benchmarks.workloads import WORKLOADS
 
 WARM_UP_STEPS = 3
 MEMORY_STEPS = 2
@@ -60,20 +59,19 @@ def _from_all_ranks(value: float) -> list[float]:
 
 def measure(
     prepare: Callable[[nn.Module, Setting], Step],
-    data_rank_of: Callable[[int, int], int],
-    model: str,
-    precision: str,
-    clip_norm: float | None,
+    setting: Setting,
     steps: int,
+    data_rank_of: Callable[[int, int], int] = lambda rank, ranks: rank,
+    join: Callable[[str], None] = dist.init_process_group,
 ) -> Measurement:
     accommodate_peers()
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+    join("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
     pids = [int(pid) for pid in _from_all_ranks(os.getpid())]
-    workload = WORKLOADS[model]
+    workload = setting.workload
     data_rank = data_rank_of(dist.get_rank(), dist.get_world_size())
     batches = (workload.batch(step, data_rank).to(device) for step in range(10**9))
     samples = [0]
@@ -81,8 +79,7 @@ def measure(
 
     torch.manual_seed(0)
     with _sampling(pids, samples):
-        setting = Setting(workload, precision, clip_norm, device)
-        step = prepare(workload.build().train(), setting)
+        step = prepare(workload.build().train(), replace(setting, device=device))
         for _ in range(WARM_UP_STEPS):
             step(next(batches))
     for _ in range(steps):

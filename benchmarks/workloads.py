@@ -3,22 +3,39 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from examples.mnist import Net
 from shoal.demo.model import GPT
-from shoal.losses import causal_lm, classification
+from shoal.losses import causal_lm, classification, cross_entropy
+
+
+def loss_of(model: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+    if not batch.is_floating_point():
+        return causal_lm(model, batch)[0]
+    return classification(model, (batch, torch.arange(len(batch), device=batch.device) % 10))[0]
+
+
+def _translation(model: Callable[..., Any], batch: Tensor) -> Tensor:
+    logits = model(batch[:, :-1], decoder_input_ids=batch[:, :-1]).logits
+    return cross_entropy(logits, batch[:, 1:])[0]
+
+
+def _clicks(model: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+    return classification(model, (batch, batch[:, 0] % 2))[0]
 
 
 @dataclass(frozen=True)
 class Workload:
     build: Callable[[], nn.Module]
-    blocks: str  # the module list whose members FSDP2 shards one by one
+    blocks: str  # the module lists whose members FSDP2 shards one by one
     vocabulary: int
     rows: int  # for each data rank
     length: int
+    loss: Callable[[Any, Tensor], Tensor] = loss_of
 
     def batch(self, step: int, rank: int) -> Tensor:
         generator = torch.Generator().manual_seed(step * 1000 + rank)
@@ -37,12 +54,6 @@ class ImageWorkload(Workload):
             self.rows, self.length, self.length, self.channels, generator=generator
         )
         return pixels.permute(0, 3, 1, 2)
-
-
-def loss_of(model: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
-    if not batch.is_floating_point():
-        return causal_lm(model, batch)[0]
-    return classification(model, (batch, torch.arange(len(batch), device=batch.device) % 10))[0]
 
 
 def _gpt() -> nn.Module:
@@ -95,6 +106,30 @@ def _vit() -> nn.Module:
     return ViTForImageClassification(ViTConfig(num_labels=1000, **sizes))
 
 
+def _t5() -> nn.Module:
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    return T5ForConditionalGeneration(T5Config(use_cache=False))
+
+
+def _lora() -> nn.Module:
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(_smollm2(), LoraConfig(r=16, target_modules=["q_proj", "v_proj"]))
+
+
+class _Recommender(nn.Module):
+    """Nearly all of its 51M parameters are in tables, of which a step reads few rows."""
+
+    def __init__(self, rows: int = 100_000, fields: int = 8, width: int = 64) -> None:
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(rows, width) for _ in range(fields))
+        self.top = nn.Sequential(nn.Linear(fields * width, 256), nn.ReLU(), nn.Linear(256, 2))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.top(torch.cat([table(ids[:, n]) for n, table in enumerate(self.tables)], 1))
+
+
 def _cnn() -> nn.Module:
     return Net().to(memory_format=torch.channels_last)
 
@@ -111,6 +146,11 @@ WORKLOADS = {
     "vit": ImageWorkload(_vit, "vit.layers", 1000, rows=2, length=224),
     "bert": Workload(_bert, "bert.encoder.layer", vocabulary=30522, rows=2, length=128),
     "smollm2": Workload(_smollm2, "model.layers", vocabulary=49152, rows=1, length=128),
+    "lora": Workload(_lora, "base_model.model.model.layers", 49152, rows=1, length=128),
+    "t5": Workload(_t5, "encoder.block decoder.block", 32128, 2, 64, loss=_translation),
+    "narrow": Workload(partial(GPT, 1024, 128, 128, 24, 4), "blocks", 1024, rows=2, length=128),
+    "tables": Workload(_Recommender, "tables", 100_000, rows=1024, length=7, loss=_clicks),
+    "gpt-32x128": Workload(_gpt, "blocks", vocabulary=16384, rows=32, length=128),
     "llama": Workload(_SMALL, "model.layers", vocabulary=8192, rows=2, length=128),
     "llama-4x512": Workload(_SMALL, "model.layers", vocabulary=8192, rows=4, length=512),
     "gpt": Workload(_gpt, "blocks", vocabulary=16384, rows=2, length=128),

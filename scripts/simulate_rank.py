@@ -22,6 +22,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import shoal
 from shoal.comm import mesh, post, roll, transport
+from shoal.tensor import checks
 
 SMALL = 1 << 12  # elements; counts and flags are really computed
 LLAMAS = {"tiny": (256, 512, 4, 8), "70b": (8192, 28672, 80, 64), "405b": (16384, 53248, 126, 128)}
@@ -101,6 +102,7 @@ def simulate(model: str, ranks: int, pipeline: int, tensor: int, sequence: int) 
             (mesh, "Host", lambda *_: on_the_host),
             (mesh, "start_watchdog", lambda *_: None),
             (roll, "_disable_current_modes", ExitStack),
+            (checks, "_disable_current_modes", ExitStack),
             (dist, "new_subgroups_by_enumeration", lambda each, **_: groups(each, backend="fake")),
         ):
             stack.enter_context(mock.patch.object(owner, name, value))

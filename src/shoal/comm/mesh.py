@@ -121,6 +121,15 @@ class Mesh:
         """Joins the ranks that differ only in their data. All ranks call it."""
         return self._transport(_along(self._grid, 1, 2))
 
+    def from_first_twin(self, message: bytes) -> bytes:
+        """The message of the first rank with this data rank. No rank hears from all the others."""
+        body = torch.frombuffer(bytearray(message), dtype=torch.uint8).to(self.device)
+        for group in (self.tensor, self.pipeline):
+            group.broadcast(length := torch.tensor([len(body)], device=self.device))
+            body = body.new_empty(int(length)) if group.rank else body
+            group.broadcast(body)
+        return body.cpu().numpy().tobytes()
+
     def pool(self) -> Arena:
         """Buffers in whole pages, which the shards' exchanges then use too: a heap would fray."""
         pool = Shared.new_arena()

@@ -1,5 +1,6 @@
 """The global random generators of one rank: torch's, the device's, Python's and NumPy's."""
 
+import json
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,7 +40,7 @@ def share_generators(mesh: Mesh) -> None:
         return
     state = random_state(mesh.device)
     listed = [each.tolist() if hasattr(each, "tolist") else each for each in tree_leaves(state)]
-    values = iter(mesh.roll.share_json(listed)[mesh.data_twins[mesh.data_rank][0]])
+    values = iter(json.loads(mesh.from_first_twin(json.dumps(listed).encode())))
 
     def like(own: Any) -> Any:
         if isinstance(own, torch.Tensor):
