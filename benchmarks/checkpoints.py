@@ -40,11 +40,11 @@ def _deepspeed(model: torch.nn.Module, batch: torch.Tensor) -> Contender:
     return save, engine.load_checkpoint
 
 
-def _dcp(model: torch.nn.Module, batch: torch.Tensor) -> Contender:
+def with_dcp(model: torch.nn.Module, batch: torch.Tensor, setting: Setting = SETTING) -> Contender:
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-    optimizer = adamw(fully_sharded(model, SETTING, reshard=True))
+    optimizer = adamw(fully_sharded(model, setting, reshard=True))
     loss_of(model, batch).backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -76,7 +76,7 @@ def _disk(model: torch.nn.Module, batch: torch.Tensor) -> Contender:
     return save, lambda folder: (folder / str(dist.get_rank())).read_bytes()
 
 
-CONTENDERS = {"disk": _disk, "deepspeed-3": _deepspeed, "dcp-async": _dcp, "shoal-3": _shoal}
+CONTENDERS = {"disk": _disk, "deepspeed-3": _deepspeed, "dcp-async": with_dcp, "shoal-3": _shoal}
 
 
 def measure(name: str, scratch: Path, repeats: int) -> list[list[float]]:

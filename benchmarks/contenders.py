@@ -51,8 +51,10 @@ def adamw(model: nn.Module) -> torch.optim.Optimizer:
 
 
 def optimizers_for(model: nn.Module, kind: str) -> list[torch.optim.Optimizer]:
-    if kind == "sgd":
-        return [torch.optim.SGD(_trained(model), lr=1e-3, momentum=0.9, fused=True)]
+    if kind == "sgd":  # its fused kernel takes no DTensor
+        is_plain = type(next(model.parameters())) is nn.Parameter
+        kernel = {"fused": True} if is_plain else {"foreach": True}
+        return [torch.optim.SGD(_trained(model), lr=1e-3, momentum=0.9, **kernel)]
     if kind == "adadelta":
         return [torch.optim.Adadelta(_trained(model))]
     if kind == "muon":
@@ -162,6 +164,7 @@ def deepspeed_config(setting: Setting, stage: int) -> dict[str, Any]:
         "zero_optimization": {
             "stage": stage,
             "reduce_bucket_size": DEEPSPEED_BUCKET,
+            "stage3_gather_16bit_weights_on_model_save": True,
             "overlap_comm": setting.device.type != "cpu",
         },
         "steps_per_print": 10**9,

@@ -19,23 +19,24 @@ from benchmarks.contenders import Contender, Setting, Step
 from benchmarks.workloads import loss_of
 
 _M_ARENA_MAX = -8
-Loop = Callable[[Callable[[], Tensor], list[Tensor]], None]
+Loop = Callable[[Callable[[], Tensor]], None]
 
 
-def _stepping(loop: Loop) -> Step:
+def _stepping(model: nn.Module, loop: Loop) -> Step:
     """A framework runs its own loop, so it gets a thread, and waits in it for each batch.
 
     It asks for a batch as it needs the loss, so a step spans all else that the loop does.
     """
     batches, results, losses = queue.SimpleQueue(), queue.SimpleQueue(), [torch.zeros(())]
 
-    def next_batch() -> Tensor:
+    def next_loss() -> Tensor:
         results.put(losses.pop())
-        return batches.get()
+        losses.append((loss := loss_of(model, batches.get())).detach())
+        return loss
 
     def run() -> None:
         try:
-            loop(next_batch, losses)
+            loop(next_loss)
         except BaseException as error:
             results.put(error)
 
@@ -63,52 +64,68 @@ def _by_hand(model: nn.Module, setting: Setting, stage: int) -> Step:
     return step
 
 
-def _trainer(model: nn.Module, setting: Setting, stage: int) -> Step:
+def trainer_for(
+    model: nn.Module, setting: Setting, stage: int, rows: list[Any], **options: Any
+) -> Any:
     from transformers import TrainingArguments
 
     from shoal.integrations.transformers import Trainer
 
-    def loop(next_batch: Callable[[], Tensor], losses: list[Tensor]) -> None:
-        class Fed(Trainer):
-            def compute_loss(self, model: nn.Module, *_: Any, **__: Any) -> Tensor:
-                losses.append((loss := loss_of(model, next_batch())).detach())
-                return loss
-
-        options = {"max_grad_norm": setting.clip_norm or 0, "bf16": setting.precision == "bf16"}
-        options |= {"use_cpu": setting.device.type == "cpu", "remove_unused_columns": False}
-        options |= {"save_strategy": "no", "disable_tqdm": True, "max_steps": 10**6}
-        args = TrainingArguments(tempfile.gettempdir(), learning_rate=1e-4, **options)
-        rows = [{"input_ids": [0]}] * 10**5
-        Fed(model, args, train_dataset=rows, shoal_config=shoal.Config(zero=stage)).train()
-
-    return _stepping(loop)
+    options |= {"max_grad_norm": setting.clip_norm or 0, "bf16": setting.precision == "bf16"}
+    options |= {"use_cpu": setting.device.type == "cpu", "remove_unused_columns": False}
+    args = TrainingArguments(learning_rate=1e-4, save_strategy="no", disable_tqdm=True, **options)
+    return Trainer(model, args, train_dataset=rows, shoal_config=shoal.Config(zero=stage))
 
 
-def _lightning(model: nn.Module, setting: Setting, stage: int) -> Step:
+def lightning_module(model: nn.Module, next_loss: Callable[[], Tensor]) -> Any:
+    import lightning
+
+    class Fed(lightning.LightningModule):
+        def training_step(self, _: Any) -> Tensor:
+            return next_loss()
+
+        validation_step = training_step
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return contenders.adamw(self)
+
+        def train_dataloader(self) -> Iterator[int]:
+            return iter(range(10**6))
+
+        def val_dataloader(self) -> list[int]:
+            return []
+
+    (module := Fed()).model = model
+    return module
+
+
+def lightning_trainer(setting: Setting, stage: int, **options: Any) -> Any:
     import lightning
 
     from shoal.integrations.lightning import ShoalStrategy
 
-    def loop(next_batch: Callable[[], Tensor], losses: list[Tensor]) -> None:
-        class Fed(lightning.LightningModule):
-            def training_step(self, _: Any) -> Tensor:
-                losses.append((loss := loss_of(self.model, next_batch())).detach())
-                return loss
+    config = shoal.Config(zero=stage, precision=setting.precision, clip_norm=setting.clip_norm)
+    devices = int(os.environ["LOCAL_WORLD_SIZE"])
+    options |= {"devices": devices, "num_nodes": dist.get_world_size() // devices}
+    options |= dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    return lightning.Trainer(strategy=ShoalStrategy(config), max_epochs=1, **options)
 
-            def configure_optimizers(self) -> torch.optim.Optimizer:
-                return contenders.adamw(self)
 
-            def train_dataloader(self) -> Iterator[int]:
-                return iter(range(10**6))
+def _trainer(model: nn.Module, setting: Setting, stage: int) -> Step:
+    def loop(next_loss: Callable[[], Tensor]) -> None:
+        rows, folder = [{"input_ids": [0]}] * 10**5, tempfile.gettempdir()
+        trainer = trainer_for(model, setting, stage, rows, output_dir=folder, max_steps=10**6)
+        trainer.compute_loss = lambda *_, **__: next_loss()
+        trainer.train()
 
-        (module := Fed()).model = model
-        config = shoal.Config(zero=stage, precision=setting.precision, clip_norm=setting.clip_norm)
-        devices = int(os.environ["LOCAL_WORLD_SIZE"])
-        options = {"devices": devices, "num_nodes": dist.get_world_size() // devices}
-        options |= dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
-        lightning.Trainer(strategy=ShoalStrategy(config), max_epochs=1, **options).fit(module)
+    return _stepping(model, loop)
 
-    return _stepping(loop)
+
+def _lightning(model: nn.Module, setting: Setting, stage: int) -> Step:
+    def loop(next_loss: Callable[[], Tensor]) -> None:
+        lightning_trainer(setting, stage).fit(lightning_module(model, next_loss))
+
+    return _stepping(model, loop)
 
 
 _WAYS = {

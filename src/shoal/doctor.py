@@ -3,6 +3,7 @@
 import os
 import platform
 from dataclasses import asdict, replace
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -14,7 +15,6 @@ from shoal.comm.mesh import Mesh
 from shoal.comm.world import choose_device, count_devices, join_world
 from shoal.config import Config
 from shoal.errors import ShoalError
-from shoal.geometry import even_bounds
 from shoal.launcher import launch
 from shoal.planner.hardware import measure_hardware, seconds_of
 
@@ -32,6 +32,7 @@ def examine() -> dict[str, Any]:
         versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     device = choose_device("auto")
     hardware, module = measure_hardware(device), torch.get_device_module(device.type)
+    transports: dict[str, Any]
     try:
         transports = launch(_time_transports, max(count_devices(), 2))[0]
         hardware = replace(hardware, within_host=max(transports.values()))
@@ -58,23 +59,11 @@ def _time_transports() -> dict[str, float]:
     for kind in ("auto", "collective"):
         (mesh := Mesh(Config(transport=kind, timeout=60), device)).divide()  # type: ignore[arg-type]
         group = mesh.shards
-        whole, bounds = (
-            group.empty(_EXCHANGED, torch.float32).zero_(),
-            even_bounds(_EXCHANGED, mesh.size),
-        )
-
-        def exchange() -> None:
-            group.reduce(whole, bounds, group.part(whole, bounds))  # noqa: B023
-            group.gather(whole, bounds)  # noqa: B023
-
-        name = (
-            "shared memory"
-            if group.shares_memory
-            else "gloo"
-            if device.type == "cpu"
-            else dist.get_default_backend_for_device(device)
-        )
-        rates[name] = 2 * whole.nbytes * (1 - 1 / mesh.size) / seconds_of(exchange, device)
+        whole = group.empty(_EXCHANGED, torch.float32).zero_()
+        backend = dist.get_default_backend_for_device(device)
+        name = "shared memory" if group.shares_memory else backend
+        seconds = seconds_of(partial(group.all_reduce, whole), device)
+        rates[name] = 2 * whole.nbytes * (1 - 1 / mesh.size) / seconds
     return rates
 
 

@@ -33,9 +33,9 @@ from shoal.pipeline.cut import cut_model
 from shoal.pipeline.runner import BatchFunction, Runner
 from shoal.wrapping import Wrapping
 from shoal.zero import whole
+from shoal.zero.classes import owners_of
 from shoal.zero.fill import Initialiser, refuse_unset, share_buffers
 from shoal.zero.memory import Memory, measure_memory
-from shoal.zero.optimizers import owners_of
 from shoal.zero.sharding import Sharding
 from shoal.zero.shards import Shard, lend_shards
 from shoal.zero.update import StepResult, Updater

@@ -37,16 +37,21 @@ def rows(count, seed):
     return [{"input_ids": a, "labels": b} for a, b in zip(ids, labels, strict=True)]
 
 
-def trainer_for(folder, shoal_config, make_model=llama, **changes):
-    import transformers
+def join_as_accelerate_expects():
     from accelerate.state import AcceleratorState, GradientState
-
-    from shoal.integrations.transformers import Trainer
 
     AcceleratorState._reset_state(True), GradientState._reset_state()
     size = str(dist.get_world_size())
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+
+
+def trainer_for(folder, shoal_config, make_model=llama, **changes):
+    import transformers
+
+    from shoal.integrations.transformers import Trainer
+
+    join_as_accelerate_expects()
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 6}
     options |= {"learning_rate": 0.01, "adam_epsilon": 1e-3, "weight_decay": 0.1, "warmup_steps": 2}
     options |= {"logging_steps": 1, "save_steps": 3, "eval_strategy": "steps", "eval_steps": 3}

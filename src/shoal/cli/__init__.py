@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -55,10 +55,8 @@ def plan(
     from shoal import planner
 
     with reporting():
-        sizes = {"ranks": ranks, "batch": batch, "sequence": sequence}
-        found = planner.plan(
-            model, device=device, optimizer=optimizer, precision=precision, **sizes
-        )  # type: ignore[arg-type]
+        job: dict[str, Any] = {"ranks": ranks, "batch": batch, "sequence": sequence}
+        found = planner.plan(model, device=device, optimizer=optimizer, precision=precision, **job)
         print(json.dumps([each.to_json() for each in found.layouts]) if as_json else found)
 
 

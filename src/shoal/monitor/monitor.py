@@ -60,7 +60,8 @@ class Monitor:
         self._outputs = Outputs(progress, total, log_path, board) if engine.rank == 0 else None
         if self._timeline and engine.rank == 0:
             self._timeline.parent.mkdir(parents=True, exist_ok=True)
-        self._profiled, self._profiler = steps if timeline else range(-2, -1), None
+        self._profiled = steps if timeline else range(-2, -1)
+        self._profiler: torch.profiler.profile | None = None
         self._steps, self._sums, self._in_train_step = 0, Counter[str](), False
         self._peak_rate = peak_rate(engine.device, engine.config.precision)
         self._watch = Stopwatch(engine.device)

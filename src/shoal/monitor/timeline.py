@@ -33,7 +33,8 @@ def write_timeline(profiler: torch.profiler.profile, engine: Engine, path: Path)
 
 def _of_rank(trace: dict[str, Any], rank: int, origin: int) -> list[dict[str, Any]]:
     """One process for each rank, with a track for each of its threads and streams."""
-    shift, tracks, events = (trace.get("baseTimeNanoseconds", 0) - origin) / 1000, {}, []
+    shift = (trace.get("baseTimeNanoseconds", 0) - origin) / 1000
+    tracks, events = dict[object, int](), []
     for event in trace["traceEvents"]:
         if event["ph"] == "X" and event.get("cat") != "Trace":
             track = tracks.setdefault((event["pid"], event["tid"]), len(tracks) + 1)

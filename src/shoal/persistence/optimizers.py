@@ -14,8 +14,9 @@ from shoal.checkpoint.reader import Checkpoint, Copy
 from shoal.checkpoint.snapshot import Snapshot
 from shoal.errors import CheckpointError, listing
 from shoal.structure import plain_name
+from shoal.zero.classes import is_elementwise
 from shoal.zero.counts import with_inner
-from shoal.zero.optimizers import Optimizers, is_elementwise
+from shoal.zero.optimizers import Optimizers
 from shoal.zero.unit import Slot
 
 # How this process runs an optimizer, rather than where the run stands.

@@ -16,18 +16,37 @@ from shoal.pipeline.schedules import Schedule, Work, timeline
 from shoal.planner.trace import LARGEST, SAVED, SPLIT, WHOLE, Trace
 from shoal.structure import ROOT, Record
 from shoal.tensor.splitting import Splitting
-from shoal.zero.unit import make_units
+from shoal.zero.unit import Unit, make_units
 
-# The columns of what a pipeline rank holds.
-ELEMENTS, WEIGHT_BYTES, TRAINED, TRAINED_BYTES, OWN_MASTERS, MASTER_BYTES = range(6)
-ROOT_BYTES, ROOT_TRAINED, BLOCK_BYTES, BLOCK_TRAINED, TIED, TENSORS = range(6, 12)
 _TIMED_ROUNDS = 4  # micro-batches for each stage, after which a schedule only repeats itself
+
+
+class Held:
+    """By pipeline rank, before ZeRO shards it. What is not bytes counts elements."""
+
+    def __init__(self, units: list[Unit], ranks: int) -> None:
+        self.weight_bytes, self.master_bytes, self.own_master_bytes = np.zeros((3, ranks))
+        self.trained, self.trained_bytes, self.tied, self.tensors = np.zeros((4, ranks))
+        by_block = np.zeros((2, max(unit.block for unit in units) + 2, ranks))
+        for unit in units:
+            holders, trains = list(unit.holders), unit.slots[0].record.parameter.requires_grad
+            weights, masters = (unit.numel * e.itemsize for e in (unit.dtype, unit.master_dtype))
+            self.weight_bytes[holders] += weights
+            self.master_bytes[holders] += masters
+            self.own_master_bytes[holders] += masters * (unit.master_dtype != unit.dtype)
+            self.trained[holders] += unit.numel * trains
+            self.trained_bytes[holders] += weights * trains
+            self.tied[holders] += unit.numel * trains * (len(holders) > 1)
+            self.tensors[holders] += len(unit.slots)
+            by_block[:, unit.block, holders] += [[weights], [unit.numel * trains]]
+        self.root_bytes, self.root_trained = by_block[:, ROOT]
+        self.block_bytes, self.block_trained = by_block[:, ROOT + 1 :].max(1)  # of the largest
 
 
 @dataclass(frozen=True)
 class Division:
     cut: Cut
-    held: np.ndarray  # by pipeline rank, before ZeRO shards it
+    held: Held
     # By stage, in `trace`'s columns, for one rank of the tensor group:
     blocks: np.ndarray
     others: np.ndarray
@@ -69,33 +88,16 @@ def cut(
 def divide(
     records: list[Record], found: Cut, stages: list[int], trace: Trace, width: int
 ) -> Division:
-    held = np.zeros((max(found.homes) + 1, 12))
+    ranks = max(found.homes) + 1
     trained = {record for record in records if record.parameter.requires_grad}
-    blocks: dict[tuple[int, int], np.ndarray] = {}
-    for unit in make_units(records, trained, (), _first_rank(len(held), width, "cpu")):
-        size, trains = unit.dtype.itemsize, unit.slots[0].record in trained
-        masters = unit.numel * unit.master_dtype.itemsize
-        row = [unit.numel, unit.numel * size, unit.numel * trains, unit.numel * size * trains]
-        row += [masters * (unit.master_dtype != unit.dtype), masters]
-        for rank in unit.holders:
-            held[rank, :ROOT_BYTES] += row
-            held[rank, TIED] += row[TRAINED] * (len(unit.holders) > 1)
-            held[rank, TENSORS] += len(unit.slots)
-            blocks[rank, unit.block] = blocks.get((rank, unit.block), 0) + np.array(row[1:3])
-    for (rank, block), sizes in blocks.items():
-        place = slice(ROOT_BYTES, BLOCK_BYTES) if block == ROOT else slice(BLOCK_BYTES, TIED)
-        held[rank, place] = np.maximum(held[rank, place], sizes)
+    held = Held(make_units(records, trained, (), _first_rank(ranks, width, "cpu")), ranks)
 
     count = len(found.homes)
     sums, (boundaries, largest_block, sent) = np.zeros((2, count, 8)), np.zeros((3, count))
     for part, stage in zip(trace.parts, stages, strict=True):
-        counts, total = (
-            part.counts[WHOLE] + part.counts[SPLIT] / width,
-            sums[int(part.is_block), stage],
-        )
-        largest = max(
-            total[LARGEST], part.counts[WHOLE, LARGEST], part.counts[SPLIT, LARGEST] / width
-        )
+        whole, divided = part.counts[WHOLE], part.counts[SPLIT] / width
+        counts, total = whole + divided, sums[int(part.is_block), stage]
+        largest = max(total[LARGEST], whole[LARGEST], divided[LARGEST])
         total += counts
         total[LARGEST] = largest
         sent[stage] = sent[stage] or part.boundary * (stage > 0)
@@ -110,7 +112,7 @@ def in_flight(
     schedule: Schedule, homes: tuple[int, ...], count: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """For moments that may be a peak: the micro-batches that each stage holds, and the rank."""
-    moments, ranks = [], []
+    moments, ranks = list[tuple[int, ...]](), []
     for rank in range(max(homes) + 1):
         held, seen = [0] * len(homes), set()
         for work, stage, _ in schedule.actions(rank, homes, min(count, 2 * len(homes))):

@@ -18,8 +18,9 @@ from shoal.config import Config
 from shoal.data.batches import count_rows, take_rows
 from shoal.errors import ConfigError, listing
 from shoal.planner import division, sources
-from shoal.planner.forecast import Forecast, Forecaster, Job
+from shoal.planner.forecast import Forecast, forecast
 from shoal.planner.hardware import Hardware, hardware_named, measure_hardware
+from shoal.planner.placement import Job, Placement
 from shoal.planner.report import describe
 from shoal.planner.trace import trace
 from shoal.tensor.plan import plan_for
@@ -70,8 +71,8 @@ def plan(
 ) -> Plan:
     """`batch` counts rows over all ranks. `fixed` are fields of `Config` that all layouts share."""
     for name, value in (("ranks", ranks), ("batch", batch), ("sequence", sequence or 1)):
-        if type(value) is not int or not 1 <= value <= (MOST_RANKS if name == "ranks" else 1 << 30):
-            most = MOST_RANKS if name == "ranks" else 1 << 30
+        most = MOST_RANKS if name == "ranks" else 1 << 30
+        if type(value) is not int or not 1 <= value <= most:
             raise ConfigError(f"{name} must be a whole number from 1 to {most}, not {value!r}.")
     if unknown := fixed.keys() - _SEARCHED - _UNDERSTOOD:
         raise ConfigError(f"The planner does not forecast {listing(sorted(unknown))}.")
@@ -121,6 +122,7 @@ class _Search:
         self, model: nn.Module, sample: Any, loss_fn: Any, hardware: Hardware, fixed: dict[str, Any]
     ) -> None:
         self._model, self._fixed, self.refusal = model, fixed, ""
+        self._split_for = 1  # the size of tensor group that the records describe now
         self._cuts: dict[int, Any] = {}
         self._divisions: dict[tuple[int, int], division.Division | None] = {}
         base = self._config(pipeline=fixed.get("pipeline", 1), tensor=fixed.get("tensor", 1))
@@ -145,7 +147,7 @@ class _Search:
             for depth in self._choices("pipeline", depths):
                 if job.ranks % (width * depth) == 0 and (divided := self._divide(depth, width)):
                     configs = self._configs(job, depth, width)
-                    found += [Forecaster(job, divided, each).forecast() for each in configs]
+                    found += [forecast(Placement(job, divided, each)) for each in configs]
         return sorted(found, key=_merit)
 
     def remedy(self, job: Job, leanest: Forecast) -> str:
@@ -174,6 +176,7 @@ class _Search:
         return [self._fixed[name]] if name in self._fixed else usual
 
     def _divide(self, depth: int, width: int) -> division.Division | None:
+        """None if the engine would refuse. Each cut is made once, and so is its refusal."""
         if (depth, width) not in self._divisions:
             self._divisions[depth, width], config = None, self._config(depth, width)
             try:
@@ -185,15 +188,12 @@ class _Search:
                     self._split(config)
                     for record, holders in zip(self.records, self._cuts[depth][1], strict=True):
                         record.holders = holders
-                    divided = division.divide(
-                        self.records, *self._cuts[depth][0], self.trace, width
-                    )
+                    found, stages = self._cuts[depth][0]
+                    divided = division.divide(self.records, found, stages, self.trace, width)
                     self._divisions[depth, width] = divided
             except ConfigError as error:
                 self.refusal = str(error)
         return self._divisions[depth, width]
-
-    _split_for = 1
 
     def _split(self, config: Config) -> None:
         if self._split_for != config.tensor:
@@ -228,6 +228,5 @@ def _divisors(number: int) -> list[int]:
     return [each for each in range(1, min(number, 1024) + 1) if number % each == 0]
 
 
-def _merit(forecast: Forecast) -> tuple[bool, float, int]:
-    peak = forecast.peak_bytes_per_rank
-    return not forecast.fits, forecast.step_seconds * forecast.fits, peak
+def _merit(layout: Forecast) -> tuple[bool, float, int]:
+    return not layout.fits, layout.step_seconds * layout.fits, layout.peak_bytes_per_rank

@@ -58,7 +58,7 @@ def made_up_batch(model: nn.Module, sequence: int | None) -> tuple[Any, LossFunc
     first = next((each for each in model.modules() if isinstance(each, kinds)), None)
     config = getattr(model, "config", None) if is_transformers(model) else None
     if isinstance(first, nn.Linear):
-        return torch.zeros(2, *[sequence] * bool(sequence), first.in_features), _any_loss  # type: ignore[list-item]
+        return torch.zeros(2, *[sequence] if sequence else [], first.in_features), _any_loss
     if isinstance(first, nn.Conv2d):
         side = sequence or getattr(config, "image_size", 224)
         return torch.zeros(2, first.in_channels, side, side), _any_loss

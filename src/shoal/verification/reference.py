@@ -29,12 +29,8 @@ class Reference:
     ) -> None:
         self.differences: dict[tuple[str, str], Difference] = {}
         self.notes: list[str] = []
-        self._model, self._optimizers, self._loss_fn, self._config = (
-            model,
-            optimizers,
-            loss_fn,
-            config,
-        )
+        self._model, self._optimizers = model, optimizers
+        self._loss_fn, self._config = loss_fn, config
         self._device, self._steps = next(model.parameters()).device, 0
 
     def follow(self, batch: Any, loss: Tensor, gradients: Tensors, weights: Tensors | None) -> None:
@@ -118,10 +114,8 @@ class Reference:
 
     def _note(self, kind: str, name: str, size: float, allowed: float) -> None:
         """A place's first failure stands, since later ones may follow from it."""
-        new, old = (
-            Difference(kind, name, self._steps, size, allowed),
-            self.differences.get((kind, name)),
-        )
+        new = Difference(kind, name, self._steps, size, allowed)
+        old = self.differences.get((kind, name))
         if old is None or (old.excess <= 1 and new.excess > old.excess):
             self.differences[kind, name] = new
 

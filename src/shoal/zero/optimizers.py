@@ -7,24 +7,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
-from torch.utils._pytree import tree_leaves
 
 from shoal.comm.mesh import Mesh
 from shoal.errors import ConfigError, ShoalError
 from shoal.hooks import swapped
-from shoal.structure import Record, group_settings
+from shoal.structure import group_settings
 from shoal.zero import store as stores
+from shoal.zero.classes import (
+    divides_in_kernel,
+    initial_state,
+    is_elementwise,
+    prefer_fused,
+    stranger,
+)
 from shoal.zero.counts import with_inner
 from shoal.zero.joined import Joined
 from shoal.zero.parameter import user_attributes
 from shoal.zero.store import Store
 from shoal.zero.unit import Slot, Unit
 
-# Exactly these classes may step on slices. A subclass, like any other class, may look at shapes.
-_ELEMENTWISE = {
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adadelta, optim.Adagrad, optim.Adamax),
-    *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.ASGD),
-}
 _RAW_DATA: Any = Tensor.data
 _OPTIONS = {"parameters", "lr", "weight_decay", "momentum", "betas", "eps", "rho", "alpha"}
 _STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
@@ -33,10 +34,6 @@ _HOOK_TABLES = (
     "_optimizer_state_dict_pre_hooks",
     "_optimizer_load_state_dict_pre_hooks",
 )
-_REFUSED = {
-    optim.LBFGS: "runs the model itself, many times a step",
-    optim.SparseAdam: "needs sparse gradients, and Shoal's are dense; use Adam",
-}
 
 
 class Piece(nn.Parameter):
@@ -61,39 +58,6 @@ class Piece(nn.Parameter):
         self.detach().copy_(value)
 
 
-def is_elementwise(optimizer: optim.Optimizer) -> bool:
-    return type(optimizer) in _ELEMENTWISE
-
-
-def owners_of(
-    optimizers: Sequence[optim.Optimizer], records: list[Record]
-) -> dict[Record, optim.Optimizer]:
-    """The optimizer of each parameter that has one. Refuses what cannot be bound."""
-    by_id = {id(record.parameter): record for record in records}
-    owners: dict[Record, optim.Optimizer] = {}
-    for optimizer in optimizers:
-        name = type(optimizer).__name__
-        if not isinstance(optimizer, optim.Optimizer):
-            raise ConfigError(f"Expected a torch.optim.Optimizer instance, not a {name}.")
-        if type(optimizer) in _REFUSED:
-            raise ConfigError(f"{name} is not supported: it {_REFUSED[type(optimizer)]}.")
-        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-            if (record := by_id.get(id(parameter))) is None:
-                raise _stranger(optimizer, parameter)
-            if record in owners:
-                raise ConfigError(f"`{record.name}` is in more than one optimizer or group.")
-            owners[record] = optimizer
-    return owners
-
-
-def _stranger(optimizer: optim.Optimizer, parameter: Tensor) -> ConfigError:
-    return ConfigError(
-        f"{type(optimizer).__name__} holds a tensor of shape {tuple(parameter.shape)} that is not "
-        "a parameter of the model. Make every trained tensor a parameter of the model, and build "
-        "a new optimizer from the model as it is now."
-    )
-
-
 class Optimizers:
     def __init__(
         self,
@@ -111,7 +75,7 @@ class Optimizers:
         self._mesh = mesh
         self._versions: list[int] = []
         for optimizer in optimizers:
-            _prefer_fused(optimizer)
+            prefer_fused(optimizer)
             for table in _HOOK_TABLES:  # wrappers such as Lookahead skip Optimizer.__init__
                 vars(optimizer).setdefault(table, OrderedDict())
             optimizer.register_step_pre_hook(self._refuse_stray_step)
@@ -171,7 +135,7 @@ class Optimizers:
     @property
     def can_skip(self) -> bool:
         """Whether all can be given a divisor on the device, and do nothing if it is not finite."""
-        return all(map(_divides_in_kernel, self.all))
+        return all(map(divides_in_kernel, self.all))
 
     def states(self, slots: Iterable[Slot]) -> list[dict[str, Any]]:
         pieces = [self.pieces[slot] for slot in slots if slot in self.pieces]
@@ -226,7 +190,7 @@ class Optimizers:
 
     def _step(self, optimizer: optim.Optimizer, slots: list[Slot], divisor: float | Tensor) -> None:
         pieces = [self.pieces[slot] for slot in slots]
-        if _divides_in_kernel(optimizer):
+        if divides_in_kernel(optimizer):
             if isinstance(divisor, Tensor):
                 scaling = {"grad_scale": divisor, "found_inf": (~divisor.isfinite()).float()}
             else:
@@ -274,7 +238,7 @@ class Optimizers:
 
     def _bind(self, optimizer: optim.Optimizer, parameter: Tensor) -> nn.Parameter:
         if (slot := self._slots.get(id(parameter))) is None:
-            raise _stranger(optimizer, parameter)
+            raise stranger(optimizer, parameter)
         if slot in self.pieces:
             raise ConfigError(f"`{slot.record.name}` is in more than one optimizer or group.")
         if not (
@@ -299,7 +263,7 @@ class Optimizers:
         record, unit = slot.record, slot.unit
         for key, value in state.items():
             if isinstance(value, Tensor) and value.is_meta:
-                value = _initial_state(self._owners[slot], key, value)
+                value = initial_state(self._owners[slot], key, value)
             if not isinstance(value, Tensor):
                 yield key, value
             elif key in ("step", "mu_product", "eta", "mu") and not value.dim():
@@ -335,16 +299,6 @@ class Optimizers:
         )
 
 
-def check_holds_no_parameters(optimizer: optim.Optimizer, records: list[Record]) -> None:
-    parameters = {id(record.parameter) for record in records}
-    others = [value for value in vars(optimizer).values() if value is not optimizer.param_groups]
-    if any(id(leaf) in parameters for leaf in tree_leaves(others)):
-        raise ConfigError(
-            f"{type(optimizer).__name__} keeps parameters outside its param_groups, so it would "
-            "update tensors that hold no master."
-        )
-
-
 @contextmanager
 def _without_hooks(optimizer: optim.Optimizer) -> Iterator[None]:
     hooks = {table: vars(optimizer)[table] for table in _STEP_HOOKS}
@@ -353,27 +307,3 @@ def _without_hooks(optimizer: optim.Optimizer) -> Iterator[None]:
         yield
     finally:
         vars(optimizer).update(hooks)
-
-
-def _initial_state(optimizer: optim.Optimizer, key: str, meta: Tensor) -> Tensor:
-    if type(optimizer) is not optim.Adagrad:
-        raise ConfigError(f"{type(optimizer).__name__} built its `{key}` on the meta device.")
-    value = optimizer.defaults["initial_accumulator_value"] if key == "sum" else 0.0
-    return torch.full_like(meta, value, device="cpu")
-
-
-def _prefer_fused(optimizer: optim.Optimizer) -> None:
-    """One pass over memory instead of about ten, unless the user chose an implementation."""
-    if type(optimizer) in (optim.Adam, optim.AdamW):
-        for options in (optimizer.defaults, *optimizer.param_groups):
-            if (
-                options["fused"] is None
-                and not options["foreach"]
-                and not options["differentiable"]
-            ):
-                options["fused"] = options["foreach"] is None
-
-
-def _divides_in_kernel(optimizer: optim.Optimizer) -> bool:
-    fused = all(group.get("fused") for group in optimizer.param_groups)
-    return type(optimizer) in (optim.Adam, optim.AdamW) and fused

@@ -15,10 +15,11 @@ from shoal.precision import LossScale
 from shoal.structure import Record, blocks_of
 from shoal.zero import whole
 from shoal.zero.accumulation import Accumulation
+from shoal.zero.classes import check_holds_no_parameters, is_elementwise
 from shoal.zero.fill import Filler, Initialiser, refuse_unset, swapping
 from shoal.zero.gradients import Gradients
 from shoal.zero.offload import open_store
-from shoal.zero.optimizers import Optimizers, check_holds_no_parameters, is_elementwise
+from shoal.zero.optimizers import Optimizers
 from shoal.zero.parameter import Custody, HeldParameter, hold
 from shoal.zero.probe import check_separable
 from shoal.zero.saved import saving_places

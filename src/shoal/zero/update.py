@@ -18,9 +18,10 @@ from shoal.comm.mesh import Mesh
 from shoal.comm.roll import agreed
 from shoal.config import Config
 from shoal.errors import MismatchError, NonFiniteError, ShoalError, by_rank, listing
+from shoal.zero.classes import is_elementwise
 from shoal.zero.counts import Counts
 from shoal.zero.offload import Parcels
-from shoal.zero.optimizers import Optimizers, is_elementwise
+from shoal.zero.optimizers import Optimizers
 from shoal.zero.parameter import Custody
 from shoal.zero.unit import Slot, Unit, note_changed, squared_norm
 

@@ -1,0 +1,65 @@
+"""How set-up, a step and a save grow with ten times the parameters, and ten times the tensors."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shoal
+
+# Layers, and their width. Ten times the tensors are also ten times the parameters.
+SIZES = {
+    "parameters": ((24, 632), (24, 2000)),
+    "tensors": ((300, 64), (3000, 64)),
+}
+
+
+class Block(nn.Linear):
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return hidden + 0.01 * super().forward(hidden)
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    dist.barrier()
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def measure(layers: int, width: int, transport: str, folder: Path) -> list[float]:
+    dist.init_process_group("gloo")
+    config = shoal.Config(zero=3, precision="bf16", transport=transport)
+    shoal.Engine(first := nn.Linear(1, 1), torch.optim.AdamW(first.parameters()), config).close()
+    model, made = nn.Sequential(*(Block(width, width) for _ in range(layers))), []
+    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(16, width)
+    set_up = _seconds(lambda: made.append(shoal.Engine(model, optimizer, config)))
+    later = (
+        lambda: made[0].train_step(batch, lambda model, rows: model(rows).square().mean()),
+        lambda: made[0].save(folder, keep=1).result(),
+        lambda: made[0].load(folder),
+    )
+    return [set_up, *(statistics.median(_seconds(work) for _ in range(5)) for work in later)]
+
+
+def main() -> None:
+    print("| Ten times the | Transport | Set-up, ms | Step | Save | Load |")
+    print("|---|---|--:|--:|--:|--:|")
+    for what, pair in SIZES.items():
+        for transport in ("auto", "collective"):
+            with tempfile.TemporaryDirectory() as folder:
+                runs = [
+                    shoal.launch(measure, 2, *size, transport, Path(folder, str(index)))[0]
+                    for index, size in enumerate(pair)
+                ]
+            pairs = zip(*runs, strict=True)
+            cells = (f"{a * 1000:.0f} to {b * 1000:.0f} ({b / a:.1f}x)" for a, b in pairs)
+            print(f"| {what} | {transport} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
