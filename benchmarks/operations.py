@@ -1,6 +1,8 @@
 """Times all that is not a step, for GPT-2 at stage 3 in bf16, through each interface."""
 
 import argparse
+import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -33,7 +35,8 @@ def _generate(model: Any, batch: Tensor) -> None:
 
 @torch.no_grad()
 def _evaluate(model: nn.Module, batch: Tensor) -> None:
-    dist.all_reduce(sum(loss_of(model.eval(), batch) for _ in range(4)))
+    model.eval()
+    dist.all_reduce(sum(loss_of(model, batch) for _ in range(4)))
 
 
 def _shoal(model: nn.Module, batch: Tensor, folder: Path) -> Operations:
@@ -64,7 +67,7 @@ def _script(package: str, model: nn.Module, batch: Tensor, folder: Path) -> Oper
     return {
         "evaluate": lambda: _evaluate(engine, batch),
         "gathered": gathered,
-        "save": lambda: engine.save_checkpoint(folder, "last"),
+        "save": lambda: (engine.save_checkpoint(folder, "last"), os.sync()),
         "load": lambda: engine.load_checkpoint(folder),
         "export": lambda: engine.save_16bit_model(folder),
     }
@@ -145,7 +148,14 @@ def measure(name: str, folder: Path) -> dict[str, float]:
     operations: Operations = {"generate": lambda: _generate(model, batch)}
     found = {"set-up": _seconds(lambda: operations.update(CONTENDERS[name](model, batch, folder)))}
     for operation in (each for each in OPERATIONS if each in operations):
-        found[operation] = statistics.median(_seconds(operations[operation]) for _ in range(3))
+        times = []
+        for _ in range(5):
+            if operation == "save" and dist.get_rank() == 0:  # nobody writes over an earlier one
+                shutil.rmtree(folder)
+                folder.mkdir()
+                os.sync()
+            times.append(_seconds(operations[operation]))
+        found[operation] = statistics.median(times)
     time.sleep(0.2)  # a Gloo thread that still needs the GIL at exit aborts the process
     return found
 

@@ -77,16 +77,16 @@ def test_embedding(mode, padding):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize(("queries", "keys"), [(5, 9), (250, 250), (300, 300)])
-def test_attention_is_as_accurate_as_the_fused_kernel(causal, queries, keys):
+@pytest.mark.parametrize(("queries", "keys", "group"), [(5, 9, 1), (250, 250, 2), (300, 300, 1)])
+def test_attention_is_as_accurate_as_the_fused_kernel(causal, queries, keys, group):
     torch.manual_seed(0)
-    shapes = (2, 3, queries, 16), (2, 3, keys, 16), (2, 3, keys, 16)
+    shapes = (2, 3 * group, queries, 16), (2, 3, keys, 16), (2, 3, keys, 16)
     operands = [(3 * torch.randn(shape)).bfloat16().requires_grad_() for shape in shapes]
     seed = torch.randn(shapes[0]).bfloat16()
 
     def results(dtype):
         output = F.scaled_dot_product_attention(
-            *(each.to(dtype) for each in operands), is_causal=causal
+            *(each.to(dtype) for each in operands), is_causal=causal, enable_gqa=group > 1
         )
         return output, *torch.autograd.grad(output, operands, seed.to(dtype))
 

@@ -84,9 +84,13 @@ def _attend(
         return None
     if not all(type(each) is Tensor and each.is_cpu and not each.is_nested for each in operands):
         return None
-    if {(each.dtype, each.shape[:-2]) for each in operands} != {(torch.bfloat16, query.shape[:2])}:
+    if {(each.dtype, each.dim()) for each in operands} != {(torch.bfloat16, 4)}:
         return None
     if not (query.numel() and key.numel()) or max(query.shape[2], key.shape[2]) > _LONGEST:
+        return None
+    if enable_gqa and (group := query.shape[1] // key.shape[1]) > 1:
+        operands = query, key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    if {each.shape[:2] for each in operands} != {query.shape[:2]}:
         return None
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     with torch.autocast("cpu", enabled=False):
