@@ -12,7 +12,7 @@ import shoal
 from benchmarks.contenders import Setting, Step
 from benchmarks.measure import measure
 from benchmarks.workloads import WORKLOADS, loss_of
-from shoal.planner.hardware import measure_hardware
+from shoal.planner.rates import measure_hardware
 from shoal.planner.report import to_paste
 
 _USUAL: list[dict[str, Any]] = [{"zero": 0}, {"zero": 3}, {"zero": 2, "recompute": True}]

@@ -109,6 +109,8 @@ def switching():
     (module := Module()).net = mlp()
     loader = torch.utils.data.DataLoader(points(), 8)
     yield {"lightning": lightning, "module": module, "loader": loader}
+    names = unwrapped(mlp()) | {"dataset": points(), "criterion": torch.nn.CrossEntropyLoss()}
+    yield names | {"scheduler": torch.optim.lr_scheduler.StepLR(names["optimizer"], 2)}
 
 
 def tensor():
@@ -122,6 +124,7 @@ def tensor():
 def training():
     pairs = [points()[:3], points()[3:8]]
     yield with_engine(mlp()) | {"micro_batches": pairs, "criterion": torch.nn.CrossEntropyLoss()}
+    yield {"teacher": mlp(9), "batch": pairs[0]}
     found = yield {"test_set": points()}
     assert len(found["result"]["predicted"]) == 16
 

@@ -305,3 +305,23 @@ def test_batch_norm_statistics_are_rank_zeros_when_read(some_layout):
         assert (model[1].running_mean == 2).all()
 
     some_layout.run(body, precision="bf16")
+
+
+def test_a_newcomers_mistakes_are_named(pools, tmp_path):
+    def body():
+        optimizer = sgd(model := mlp())
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        engine = shoal.Engine(model, optimizer, config_of(), scheduler)
+        with pytest.raises(shoal.ShoalError, match=r"called with \(model, batch\)"):
+            engine.train_step(regression(0), torch.nn.MSELoss())
+        torch.save({}, tmp_path / "old.pt")
+        with pytest.raises(shoal.ShoalError, match="load_state_dict"):
+            engine.load(tmp_path / "old.pt")
+        engine.train_step(regression(0), squared_error)
+        scheduler.step()
+        with pytest.raises(shoal.ShoalError, match=r"Remove scheduler\.step"):
+            engine.train_step(regression(1), squared_error)
+
+    pools(1).run(body)
+    with pytest.raises(shoal.ShoalError, match="nearest is micro_batches"):
+        shoal.Config(gradient_accumulation=2)

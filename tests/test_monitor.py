@@ -3,9 +3,12 @@ import json
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import shoal
+from shoal.errors import ConfigError
+from shoal.monitor.stopwatch import Stopwatch
 from tests.reference import Twins, config_of, gpt, tokens
 
 LATE = 0.15
@@ -62,3 +65,28 @@ def test_a_pipeline_trains_the_same_and_leaves_a_timeline_and_a_board(pools, tmp
 
     board = EventAccumulator(str(tmp_path / "board")).Reload()
     assert board.Scalars("loss")[0].value == pytest.approx(report["loss"])
+
+
+def test_a_bad_path_raises_everywhere_and_monitors_can_follow_each_other(pools, tmp_path):
+    (tmp_path / "file").touch()
+
+    def body():
+        twins = Twins(config_of())
+        with pytest.raises(ConfigError, match="cannot write"):
+            shoal.Monitor(twins.engine, log=tmp_path / "file/log.jsonl")
+        for step in (1, 2):
+            monitor = shoal.Monitor(twins.engine, progress=False)
+            twins.train(1)
+            monitor.close()
+            assert monitor.report["step"] == step
+
+    pools(2).run(body)
+
+
+def test_a_long_wait_for_a_report_keeps_few_marks():
+    start, watch = time.perf_counter(), Stopwatch(torch.device("cpu"))
+    for _ in range(10_000):
+        with watch.phase("compute"):
+            pass
+    assert len(watch._marks) < 5000
+    assert sum(watch.take().values()) == pytest.approx(time.perf_counter() - start, abs=0.01)

@@ -50,7 +50,7 @@ def test_gpt2_passes_with_its_dropout_off(pools, options):
     batches = [tokens(step) for step in range(3)]
     found = trial(pools(2), gpt2, adam, batches, shoal.losses.causal_lm, **options)
     assert found.passed and "Dropout is off" in str(found), str(found)
-    assert len(found.differences) == 1 + 2 * len(list(gpt2().parameters()))
+    assert len(found.differences) == 2 + 2 * len(list(gpt2().parameters()))
 
 
 @pytest.mark.parametrize("synced", [False, True])
@@ -110,3 +110,72 @@ def test_randomness_that_stays_on_is_named(pools):
 
     found = trial(pools(2), lambda: Noisy(5, 3), sgd, BATCHES, squared_error)
     assert not found and "draws random numbers" in str(found)
+
+
+def failures_of(found):
+    return {(each.kind, each.name) for each in found.differences if each.excess > 1}
+
+
+def test_wrong_skips_norms_and_idle_gradients_are_found(pools):
+    def sums(factor, self, used, summed=Updater._sum_over_ranks):
+        return summed(self, used) * torch.tensor([factor if self.steps else 1, 1])
+
+    def with_idle():
+        (model := mlp()).register_parameter("idle", nn.Parameter(torch.ones(2)))
+        return model
+
+    def all_used(self, weight, settle=Gradients.settle):
+        self._add(self._slots[0], torch.zeros(2))
+        return settle(self, weight)
+
+    def body():
+        found = []
+        for place in (
+            (Updater, "_sum_over_ranks", lambda *args: sums(torch.nan, *args)),
+            (Updater, "_sum_over_ranks", lambda *args: sums(100, *args)),
+            (Gradients, "settle", all_used),
+        ):
+            with mock.patch.object(*place):
+                config = config_of(clip_norm=0.1)
+                found.append(
+                    failures_of(run_trial(with_idle, adam, BATCHES, squared_error, config))
+                )
+        return found
+
+    skipped, scaled, idle = pools(1).run(body)[0]
+    assert skipped == {("gradient", "")} and ("norm", "") in scaled and ("gradient", "idle") in idle
+
+
+def test_a_buffer_that_counts_passes_is_named(pools):
+    class Counting(nn.Linear):
+        def __init__(self):
+            super().__init__(5, 3)
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, inputs):
+            self.calls += 1
+            self.kept = super().forward(inputs)  # so that it cannot be deep-copied
+            return self.kept
+
+    assert trial(pools(2), Counting, sgd, BATCHES, squared_error)
+    found = trial(pools(2), Counting, sgd, BATCHES, squared_error, micro_batches=2)
+    assert failures_of(found) == {("buffer", "calls")}
+
+
+def test_hooks_a_settling_scale_and_a_narrow_model_pass(pools):
+    def hooked(model):
+        def halve(*_):
+            model[0].weight.grad.mul_(0.5)
+
+        optimizer = sgd(model)
+        optimizer.register_step_pre_hook(halve)
+        return optimizer
+
+    scale = shoal.LossScaling(initial=2.0**24)
+    for make, optimizer, options in (
+        (mlp, hooked, {"clip_norm": 0.1}),
+        (mlp, sgd, {"precision": "fp16", "loss_scale": scale}),
+        (lambda: mlp().bfloat16(), sgd, {"precision": "bf16"}),
+    ):
+        found = trial(pools(2), make, optimizer, BATCHES, squared_error, **options)
+        assert found, str(found)

@@ -1,13 +1,14 @@
 """The engine's options, and the checks that need neither a model nor other ranks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
+from difflib import get_close_matches
 from importlib import import_module
 from os import PathLike
 from typing import Any, Literal, get_args, get_origin
 
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, UnknownOptionError
 
 # Options that act only beside another.
 _NEEDS = {
@@ -19,6 +20,13 @@ _NEEDS = {
     "sequence_parallel": "tensor",
     "partition_activations": "recompute",
     "offload_dir": "offload",
+}
+_CALLED_ELSEWHERE = {
+    "stage": "zero",
+    "dtype": "precision",
+    "max_grad_norm": "clip_norm",
+    "gradient_accumulation_steps": "micro_batches",
+    "gradient_checkpointing": "recompute",
 }
 
 
@@ -71,6 +79,17 @@ class Config:
     max_skipped_steps: int = 20
     kernels: Literal["auto", "stock"] = "auto"
     device: Literal["auto", "cpu", "cuda", "xpu"] = "auto"
+
+    def __new__(cls, **options: object) -> "Config":
+        cls.check_names(options)
+        return super().__new__(cls)
+
+    @classmethod
+    def check_names(cls, names: Iterable[str]) -> None:
+        known = {each.name: each.name for each in fields(cls)} | _CALLED_ELSEWHERE
+        for name in sorted({*names} - {*known.values()}):
+            nearest = known[get_close_matches(name, known, 1, cutoff=0)[0]]
+            raise UnknownOptionError(f"Config has no field {name}. The nearest is {nearest}.")
 
     def __post_init__(self) -> None:
         for field in fields(self):

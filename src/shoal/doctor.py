@@ -16,7 +16,7 @@ from shoal.comm.world import choose_device, count_devices, join_world
 from shoal.config import Config
 from shoal.errors import ShoalError
 from shoal.launcher import launch
-from shoal.planner.hardware import measure_hardware, seconds_of
+from shoal.planner.rates import measure_hardware, seconds_of
 
 _PACKAGES = ("shoal", "torch", "triton", "transformers", "accelerate", "peft", "lightning")
 _SWITCHES = ("NCCL_", "GLOO_", "OMP_", "MALLOC_", "PYTORCH_", "CUDA_VISIBLE_DEVICES")
@@ -35,9 +35,10 @@ def examine() -> dict[str, Any]:
     transports: dict[str, Any]
     try:
         transports = launch(_time_transports, max(count_devices(), 2))[0]
-        hardware = replace(hardware, within_host=max(transports.values()))
+        if count_devices() != 1:  # a lone GPU has no neighbour, so those were the CPU's
+            hardware = replace(hardware, within_host=max(transports.values()))
     except ShoalError as error:
-        transports = {"failure": str(error).splitlines()[-1]}
+        transports = {"failure": str(error).splitlines()[-1].partition(":")[0]}  # no paths
     return {
         "versions": versions,
         "devices": {

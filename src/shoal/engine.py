@@ -6,34 +6,34 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
 from shoal import precision, structure
 from shoal.agreement import check_ranks_agree
 from shoal.averaging import Average
 from shoal.comm.mesh import Mesh
-from shoal.comm.roll import agreed
 from shoal.comm.world import choose_device, join_world
 from shoal.config import Config
 from shoal.data.batches import check_weight, split, to_device
 from shoal.data.loader import Loader, Share
-from shoal.data.position import Positions, disagreement
+from shoal.data.position import Positions
 from shoal.data.random_state import share_generators
 from shoal.errors import ConfigError, ShoalError
 from shoal.evaluation import Tally, evaluating
 from shoal.kernels import allocator
+from shoal.meetings import Meetings
 from shoal.persistence.keeper import Keeper, Order, Wanted
 from shoal.pipeline.cut import cut_model
 from shoal.pipeline.runner import BatchFunction, Runner
 from shoal.wrapping import Wrapping
 from shoal.zero import whole
-from shoal.zero.classes import owners_of
+from shoal.zero.classes import check_schedulers, owners_of
 from shoal.zero.fill import Initialiser, refuse_unset, share_buffers
 from shoal.zero.memory import Memory, measure_memory
 from shoal.zero.sharding import Sharding
@@ -42,12 +42,7 @@ from shoal.zero.update import StepResult, Updater
 
 __all__ = ["Engine", "Shard", "StepResult"]
 
-T = TypeVar("T")
-
 _NEED_LIVE_WEIGHTS = {"train_step", "backward", "step", "save", "load", "close"}
-
-# What a rank tells the others when they meet.
-_MASTERS_EDITED, _SAVE_FAILED, _HAS_LOSS, _TOLD_TO_STOP, _NEW_PASS = (1 << bit for bit in range(5))
 
 
 class Engine:
@@ -77,13 +72,13 @@ class Engine:
         self.device = choose_device(config.device)
         join_world(self.device, config.timeout)
         self._mesh = mesh = Mesh(config, self.device)
-        optimizers, schedulers = _listed(optimizer), _listed(scheduler)
+        optimizers, schedulers = structure.listed(optimizer), structure.listed(scheduler)
         with mesh.roll.together():
             records = structure.describe(model)
             structure.assign_blocks(model, records, config.units)
             precision.assign_dtypes(model, records, config, self.device)
             owners = owners_of(optimizers, records)
-            _check_schedulers(schedulers, optimizers)
+            check_schedulers(schedulers, optimizers)
             mesh.roll.meet("Engine()")
             check_ranks_agree(mesh.roll, config, model, records, optimizers)
             mesh.divide()
@@ -107,6 +102,7 @@ class Engine:
         self._keeper = Keeper(
             model, self._sharding, self._updater, schedulers, self._positions, mesh, keeper_of
         )
+        self._meetings = Meetings(mesh.roll, self._sharding, self._keeper, self._positions)
         self._open.add(self)
         self._average = Average(model, config.average, self.shards) if config.average else None
         if self._average:
@@ -135,7 +131,9 @@ class Engine:
         `loss_fn(model, micro_batch)` returns a mean loss, or (mean loss, weight).
         """
         with self._training("train_step"):
-            self._meet("train_step")
+            if isinstance(loss_fn, nn.modules.loss._Loss):
+                raise ShoalError("loss_fn is called with (model, batch); call the criterion in it.")
+            self._meetings.meet("train_step")
             self._wrapping.splitting.before_step()
             self._runner.train(split(batch, self.config.micro_batches), loss_fn)
             return self._step(by_hand=False)
@@ -290,19 +288,20 @@ class Engine:
         """This rank's own elements of each parameter, to read, set or mask."""
         self._check_usable("shards")
         with self._mesh.roll.together():
-            self._meet("shards")
+            self._meetings.meet("shards")
             with lend_shards(parameters, self._sharding, self._mesh) as shards:
                 yield shards
 
     def attach(self, name: str, companion: object) -> None:
         """Its `after_step(result)` follows each step, and checkpoints hold its `state_dict()`."""
-        if name in self._keeper.attached:
-            raise ConfigError(f"Something is attached as {name!r} already.")
-        self._keeper.attached[name] = companion
+        self._keeper.attached.add(name, companion)
 
-    def share(self, value: Any) -> list[Any]:
-        """Every rank's value, which JSON must be able to hold."""
-        self._mesh.roll.meet("share")
+    def detach(self, name: str) -> None:
+        self._keeper.attached.pop(name, None)
+
+    def share(self, value: Any, call: str = "share") -> list[Any]:
+        """Every rank's value, which JSON must be able to hold. `call` names it in errors."""
+        self._mesh.roll.meet(call)
         return self._mesh.roll.share_json(value)
 
     def collect(self, value: Any) -> list[Any]:
@@ -336,8 +335,7 @@ class Engine:
         if self in self._open:
             with self._collective("close"):
                 self._keeper.finish_saving()
-                for companion in self._keeper.attached.values():
-                    getattr(companion, "close", lambda: None)()
+                self._keeper.attached.tell("close")
                 self._keeper.close()
                 self._open.remove(self)
                 self._wrapping.remove()
@@ -355,34 +353,13 @@ class Engine:
         if kind is None or self._mesh.size == 1:
             self.close()
 
-    def _meet(self, call: str) -> int:
-        flags = self._mesh.roll.meet(
-            call,
-            _MASTERS_EDITED * self._sharding.optimizers.edited
-            | _SAVE_FAILED * self._keeper.failed_unseen
-            | _HAS_LOSS * (self._custody.accumulation.calls > 0)
-            | _TOLD_TO_STOP * self._keeper.told_to_stop
-            | _NEW_PASS * self._positions.unchecked,
-        )
-        if flags & _MASTERS_EDITED:
-            self._sharding.publish()
-        if flags & _SAVE_FAILED:
-            self._keeper.finish_saving()
-        return flags
-
     def _step(self, by_hand: bool) -> StepResult:
         self._updater.check_model()
-        flags = self._meet("step")
-        if by_hand and not flags & _HAS_LOSS:
-            raise agreed(ShoalError("engine.step() needs an engine.backward(loss) before it."))
-        places = self._mesh.roll.share_json(self._positions.in_use()) if flags & _NEW_PASS else None
-        if places and (error := disagreement(places)):
-            raise agreed(error)
+        told_to_stop = self._meetings.before_step(by_hand)
         result = self._updater.step()
         self._positions.stepped()
-        for companion in self._keeper.attached.values():
-            getattr(companion, "after_step", lambda _: None)(result)
-        if flags & _TOLD_TO_STOP:
+        self._keeper.attached.tell("after_step", result)
+        if told_to_stop:
             self._keeper.save_and_stop()
         return result
 
@@ -423,24 +400,9 @@ class Engine:
         self._check_usable(call)
         try:
             with self._mesh.roll.together():
-                self._meet(call)
+                self._meetings.meet(call)
                 for source, buffers in structure.buffers_by(self.model, self._keeper_of).items():
                     share_buffers(buffers, self._mesh, source)
                 yield
         finally:
             self._custody.weights.release_all()
-
-
-def _listed(value: T | Sequence[T] | None) -> list[T]:
-    return [] if value is None else list(value) if isinstance(value, Sequence) else [value]
-
-
-def _check_schedulers(schedulers: list[LRScheduler], optimizers: list[Optimizer]) -> None:
-    for scheduler in schedulers:
-        name = type(scheduler).__name__
-        if isinstance(scheduler, ReduceLROnPlateau) or not hasattr(scheduler, "step"):
-            raise ConfigError(
-                f"The engine cannot step a {name}; leave it out and step it yourself."
-            )
-        if getattr(scheduler, "optimizer", None) not in (None, *optimizers):
-            raise ConfigError(f"{name} belongs to an optimizer that the engine was not given.")

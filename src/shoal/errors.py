@@ -13,6 +13,10 @@ class ConfigError(ShoalError, ValueError):
     """An option is invalid, or does not fit the model, the optimizer or the ranks."""
 
 
+class UnknownOptionError(ConfigError, TypeError):
+    """As for any wrong keyword in Python, it is a TypeError too."""
+
+
 class CutError(ConfigError):
     """The model, or the loss, cannot be cut into these pipeline stages."""
 

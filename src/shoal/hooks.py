@@ -111,3 +111,17 @@ def unpack_plain(saved: tuple[Tensor, int], name: str = "A tensor") -> Tensor:
             "since the forward pass."
         )
     return saved[0]
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def parameter_swaps(model: nn.Module, stand_ins: dict[int, Tensor]) -> list[Swap]:
+    """`stand_ins` go by the id of the parameter."""
+    return [
+        (module._parameters, name, stand_ins[id(parameter)])
+        for module in model.modules()
+        for name, parameter in module._parameters.items()
+        if id(parameter) in stand_ins
+    ]

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 Operation = Callable[..., Any]
 
@@ -62,3 +63,7 @@ def written_by(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
     if effect_of(func) is Effect.EDIT or kwargs.get("inplace"):
         return args[0] if args else next(iter(kwargs.values()))
     return kwargs.get("out")
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(nest) if isinstance(each, Tensor)]

@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from shoal.errors import ConfigError
 from shoal.geometry import Split
+
+T = TypeVar("T")
 
 ROOT = 0  # the block of all that is small, tied or otherwise needed throughout a pass
 _MERGE_BELOW = 1 << 20  # elements; for less, an exchange is all latency
@@ -236,3 +238,7 @@ def _is_plain(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_plain, value))
     return isinstance(value, int | float | str | None)
+
+
+def listed(value: T | Sequence[T] | None) -> list[T]:
+    return [] if value is None else list(value) if isinstance(value, Sequence) else [value]

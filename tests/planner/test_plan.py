@@ -3,6 +3,7 @@ import subprocess
 import sys
 from dataclasses import fields, replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,9 +17,11 @@ from shoal.errors import ConfigError
 from shoal.pipeline.schedules import SCHEDULES
 from shoal.planner.division import in_flight, stretch
 from shoal.planner.hardware import GPUS
+from shoal.planner.report import to_paste
 from shoal.planner.trace import FLOPS, SAVED, trace
 from shoal.structure import describe
 from tests.reference import Twins, adamw, gpt, mlp, regression, squared_error, tokens
+from tests.test_transformers import build
 
 PLAIN = {"pipeline": 1, "tensor": 1, "recompute": False, "offload": "none", "replicas": 1}
 
@@ -175,3 +178,40 @@ def test_one_rank_of_thousands_sets_up_and_steps():
     script = Path(__file__).parents[2] / "scripts/simulate_rank.py"
     command = [sys.executable, script, "tiny", "--ranks=4096"]
     assert "4096 ranks: set-up" in subprocess.check_output(command, text=True, timeout=100)
+
+
+def test_planning_leaves_the_model_alone_and_tells_strides_apart():
+    class Block(nn.Conv2d):
+        cache = None
+
+        def forward(self, pixels):
+            self.cache = torch.ones(1) if self.cache is None else self.cache
+            return super().forward(pixels) * self.cache
+
+    blocks = [Block(3, 3, 3, stride, 1) for stride in (1, 1, 2, 2)]
+    model = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(12, 2))
+    job = {"ranks": 2, "batch": 8, "sequence": 8, "device": "h100", "keep_fp32": nn.Linear}
+    found = shoal.plan(model, **job)
+    assert all("cache" not in vars(each) for each in blocks)
+    assert eval(to_paste(found.best.config), vars(shoal)).keep_fp32 == ("Linear",)
+    with pytest.raises(ConfigError, match="True and False only"):
+        shoal.plan(model, recompute="selective", **job)
+
+
+def test_experts_are_planned_in_fp32():
+    assert shoal.plan(lambda: build("mixtral"), ranks=2, batch=4, sequence=8, device="h100").best
+
+
+def test_auto_keeps_batch_norms_whole_and_serves_a_model_that_needs_values(pools):
+    def masked(model, batch):
+        return model(batch[0])[batch[1] > 0].mean()
+
+    def body():
+        model = nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3))
+        with mock.patch("shoal.planner.auto.plan", wraps=shoal.plan) as planned:
+            assert shoal.Config.auto(model, regression(0, 64), squared_error).pipeline == 1
+        assert planned.call_args.kwargs["micro_batches"] == 1
+        with pytest.warns(UserWarning, match="without a forecast"):
+            assert shoal.Config.auto(model, regression(0), masked) == shoal.Config(zero=3)
+
+    pools(1).run(body)

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
+
+from shoal.operations import tensors_in
 
 # Not bmm: attention's scores are large, and cheap for their size.
 _PRODUCTS = {"mm", "addmm", "_linear_pointwise", "_grouped_mm", "convolution"}
@@ -56,4 +58,4 @@ def _alias(tensor: Tensor) -> Tensor:
 
 
 def _versions(result: Any) -> list[int]:
-    return [each._version for each in tree_leaves(result) if isinstance(each, Tensor)]
+    return [each._version for each in tensors_in(result)]

@@ -38,7 +38,13 @@ class WeightsFile:
             try:
                 file = safe_open(path, "pt")
             except (OSError, SafetensorError) as error:
-                raise CheckpointError(f"Cannot read {path} as safetensors: {error}") from None
+                pickled = path.suffix in (".pt", ".pth", ".bin")
+                hint = (
+                    " For torch's own files, use model.load_state_dict(torch.load(...))." * pickled
+                )
+                raise CheckpointError(
+                    f"Cannot read {path} as safetensors: {error}.{hint}"
+                ) from None
             self._stored |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
         self._makers: dict[str, Any] = {}
         self.not_needed: set[str] = set()

@@ -34,6 +34,10 @@ _ENTRY = struct.Struct("<bqiid96s")
 _FAILURE, _REQUEST, _CALL = range(3)  # in order of precedence
 # A rank that fails in the middle of an exchange must not be taken for its part of it.
 _ENTRY_TAG = 1
+_IF_IT_FINISHED = {
+    _CALL: " If that rank simply finished: every rank must make this call.",
+    _REQUEST: " If that rank simply finished: keep it in engine.barrier(), or use engine.export().",
+}
 _FAILURE_PATIENCE = 5.0  # seconds; after that a failing rank reports its error alone
 
 
@@ -170,7 +174,8 @@ class Roll:
             try:
                 messages = self.share(message, _ENTRY_TAG)
             except PeerError as error:
-                raise PeerError(f"{error} This rank was waiting in {mine.verb}.") from None
+                hint = _IF_IT_FINISHED[mine.kind] if "has left" in str(error) else ""
+                raise PeerError(f"{error} This rank was waiting in {mine.verb}.{hint}") from None
             finally:
                 self._register.waiting = ""
             # Thousands of ranks say only a few different things.

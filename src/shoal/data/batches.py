@@ -41,14 +41,14 @@ def map_columns(function: Callable[[Any], Any], nest: Any) -> Any:
     return nest
 
 
-def _columns(batch: Any) -> list[Any]:
+def columns_of(batch: Any) -> list[Any]:
     found: list[Any] = []
     map_columns(found.append, batch)
     return [column for column in found if getattr(column, "ndim", 1)]
 
 
 def count_rows(batch: Any) -> int:
-    lengths = list(dict.fromkeys(len(column) for column in _columns(batch)))
+    lengths = list(dict.fromkeys(len(column) for column in columns_of(batch)))
     if len(lengths) != 1:
         found = f"have first dimensions {listing(lengths)}" if lengths else "are missing"
         raise ShoalError(
@@ -83,7 +83,7 @@ def marking_last(micro_batches: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
 
 
 def is_empty(batch: Any) -> bool:
-    return batch is None or {len(column) for column in _columns(batch)} == {0}
+    return batch is None or {len(column) for column in columns_of(batch)} == {0}
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -97,7 +97,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 def fingerprint(batch: Any) -> int:
     """Tells batches apart by their shapes and by a sample of their values."""
     digest = xxhash.xxh3_64()
-    for column in _columns(batch):
+    for column in columns_of(batch):
         if isinstance(column, Tensor) and column.layout == torch.strided and not column.is_nested:
             sample = column.detach().reshape(-1)[:: column.numel() // _FINGERPRINTED | 1]
             digest.update(repr(column.shape).encode())
@@ -114,7 +114,7 @@ def weigher(batch: Any) -> Callable[[Any], tuple[Any, float]]:
 
     Made before the forward pass, it has its answers from a device by the time they are needed.
     """
-    tensors = (column for column in _columns(batch) if isinstance(column, Tensor))
+    tensors = (column for column in columns_of(batch) if isinstance(column, Tensor))
     integers = [c for c in tensors if c.dtype in (torch.int64, torch.int32)]
     early = [read_later((each == IGNORED_LABEL).any()) for each in integers if not each.is_cpu]
 

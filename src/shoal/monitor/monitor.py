@@ -4,6 +4,7 @@ import math
 import resource
 import statistics
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,14 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.data.batches import map_columns
+from shoal.data.batches import columns_of
 from shoal.engine import Engine, StepResult
 from shoal.errors import ConfigError
 from shoal.hooks import wrap_forward, wrap_method
 from shoal.monitor.outputs import Outputs, Report
 from shoal.monitor.stopwatch import PHASES, Stopwatch
 from shoal.monitor.timeline import start_profiling, write_timeline
-from shoal.planner.hardware import peak_rate
+from shoal.planner.rates import peak_rate
 
 Place = str | PathLike[str] | None
 _BUSY = ("compute", "optimizer", "data")
@@ -46,20 +47,29 @@ class Monitor:
         timeline_steps: range = range(5, 8),
         flops_per_sample: float | None = None,
     ) -> None:
+        if not isinstance(engine, Engine):
+            raise ConfigError(f"Monitor takes an Engine, not a {type(engine).__name__}.")
         if type(every) is not int or every < 1:
             raise ConfigError(f"Monitor(every={every!r}): expected a whole number from 1.")
         steps = timeline_steps
         if not (isinstance(steps, range) and steps.step == 1 and 0 <= steps.start < steps.stop):
             raise ConfigError(f"Monitor(timeline_steps={steps!r}): expected a range such as 5, 8.")
-        engine.attach("monitor", self)
         self.report: Report | None = None
         self._engine, self._every, self._flops_per_sample = engine, every, flops_per_sample
         log_path, board, self._timeline = (
             Path(each).expanduser() if each else None for each in (log, tensorboard, timeline)
         )
-        self._outputs = Outputs(progress, total, log_path, board) if engine.rank == 0 else None
-        if self._timeline and engine.rank == 0:
-            self._timeline.parent.mkdir(parents=True, exist_ok=True)
+        self._outputs, cause = None, ""
+        try:
+            if engine.rank == 0:
+                if self._timeline:
+                    self._timeline.parent.mkdir(parents=True, exist_ok=True)
+                self._outputs = Outputs(progress, total, log_path, board)
+        except (OSError, ImportError) as error:
+            cause = str(error)
+        if cause := engine.share(cause, "Monitor()")[0]:
+            raise ConfigError(f"The monitor cannot write its reports: {cause}")
+        engine.attach("monitor", self)
         self._profiled = steps if timeline else range(-2, -1)
         self._profiler: torch.profiler.profile | None = None
         self._steps, self._sums, self._in_train_step = 0, Counter[str](), False
@@ -77,8 +87,6 @@ class Monitor:
         self._profile()
 
     def after_step(self, result: StepResult) -> None:
-        if not self._handles:
-            return
         self._steps, self._result = self._steps + 1, result
         self._sums["steps"] += 1
         with self._watch.phase("other"):
@@ -88,6 +96,10 @@ class Monitor:
 
     def close(self) -> None:
         """Every rank calls it, or the engine's `close` does."""
+        if self._handles:
+            self._engine.detach("monitor")
+            if self._outputs and self._steps < self._profiled.start:
+                warnings.warn("No timeline: the run ended before timeline_steps.", stacklevel=2)
         while self._handles:
             self._handles.pop().remove()
         self._end_profile()
@@ -123,9 +135,7 @@ class Monitor:
         return self._timed("compute" if trains else "other", forward, *args, **kwargs)
 
     def _counted(self, batch: Any) -> Any:
-        columns: list[Any] = []
-        map_columns(columns.append, batch)
-        if first := next(([e] for e in columns if isinstance(e, Tensor) and e.dim()), None):
+        if first := [each for each in columns_of(batch) if isinstance(each, Tensor)][:1]:
             self._sums["samples"] += len(first[0])
             if first[0].dim() == 2 and first[0].dtype in (torch.int64, torch.int32):
                 self._sums["tokens"] += first[0].numel()
@@ -160,7 +170,7 @@ class Monitor:
             "grad_norm": float(self._result.grad_norm),
             "lr": self._result.lr,
             "step_seconds": step,
-            "samples_per_second": samples,
+            "samples_per_second": samples or None,
             "tokens_per_second": tokens or None,
             "utilisation": flops / sum(each["rate"] for each in ranks) if flops else None,
             "peak_bytes": max(each["peak"] for each in ranks),

@@ -10,14 +10,14 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
-from shoal.errors import ConfigError
-
 Report = dict[str, Any]
 
 
 def as_line(report: Report) -> str:
     unit = "tokens" if report["tokens_per_second"] else "samples"
-    parts = [f"loss {report['loss']:.3f}", f"{report[f'{unit}_per_second']:,.0f} {unit}/s"]
+    rate = report[f"{unit}_per_second"]
+    speed = f"{rate:,.0f} {unit}/s" if rate else f"{report['step_seconds']:.3f} s a step"
+    parts = [f"loss {report['loss']:.3f}", speed]
     if report["utilisation"] is not None:
         parts.append(f"utilisation {report['utilisation']:.0%}")
     parts.append(f"{report['peak_bytes'] / 2**30:.2f} GiB")
@@ -33,16 +33,13 @@ class Outputs:
     def __init__(self, bar: bool, total: int | None, log: Path | None, board: Path | None) -> None:
         self._closing, self._log, self._board, self._bar = ExitStack(), None, None, None
         self._console = Console(markup=False, highlight=False, quiet=not bar)
-        try:
-            if log:
-                log.parent.mkdir(parents=True, exist_ok=True)
-                self._log = self._closing.enter_context(log.open("a", buffering=1))
-            if board:
-                from torch.utils.tensorboard import SummaryWriter
+        if log:
+            log.parent.mkdir(parents=True, exist_ok=True)
+            self._log = self._closing.enter_context(log.open("a", buffering=1))
+        if board:
+            from torch.utils.tensorboard import SummaryWriter
 
-                self._board = self._closing.enter_context(SummaryWriter(board))
-        except (OSError, ImportError) as error:
-            raise ConfigError(f"The monitor cannot write its reports: {error}") from None
+            self._board = self._closing.enter_context(SummaryWriter(board))
         if bar and self._console.is_terminal:
             text = TextColumn("{task.description}", table_column=Column(no_wrap=False, ratio=1))
             columns = MofNCompleteColumn(), BarColumn(12), TimeElapsedColumn(), text

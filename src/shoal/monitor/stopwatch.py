@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 PHASES = ("compute", "exchange", "optimizer", "data", "waiting", "other")
+_MOST_MARKS = 4096
 
 
 class Stopwatch:
@@ -19,6 +20,7 @@ class Stopwatch:
         self.labels = False  # for the profiler
         self._device, self._stack = device, ["data"]
         self._stream = None if device.type == "cpu" else torch.accelerator.current_stream(device)
+        self._seconds = Counter[str]()
         self._marks: list[tuple[str, Any]] = []
         self._mark()
 
@@ -38,12 +40,16 @@ class Stopwatch:
     def take(self) -> dict[str, float]:
         """The seconds of each phase since the last call."""
         self._mark()
-        marks, self._marks, seconds = self._marks, self._marks[-1:], Counter[str]()
+        self._add_up(len(self._marks))
+        seconds, self._seconds = self._seconds, Counter[str]()
+        return {name: float(seconds[name]) for name in PHASES}
+
+    def _add_up(self, count: int) -> None:
+        marks, self._marks = self._marks[:count], self._marks[count - 1 :]
         if self._stream:
             marks[-1][1].synchronize()
         for (name, start), (_, end) in pairwise(marks):
-            seconds[name] += start.elapsed_time(end) / 1000 if self._stream else end - start
-        return {name: float(seconds[name]) for name in PHASES}
+            self._seconds[name] += start.elapsed_time(end) / 1000 if self._stream else end - start
 
     def _mark(self) -> None:
         moment: Any = time.perf_counter()
@@ -51,3 +57,5 @@ class Stopwatch:
             moment = torch.Event(self._device, enable_timing=True)
             moment.record(self._stream)
         self._marks.append((self._stack[-1], moment))
+        if len(self._marks) > _MOST_MARKS:
+            self._add_up(_MOST_MARKS // 2)  # a GPU is long past these

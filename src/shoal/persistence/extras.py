@@ -7,7 +7,7 @@ import torch
 
 from shoal.checkpoint.reader import Checkpoint, Copy
 from shoal.checkpoint.snapshot import Snapshot
-from shoal.errors import CheckpointError, listing
+from shoal.errors import CheckpointError, ConfigError, listing
 from shoal.structure import plain_name
 from shoal.zero.unit import MASK, Slot
 
@@ -45,6 +45,17 @@ def plan_extras(
             slot.extras.update(loaded)
 
     return apply
+
+
+class Attached(dict[str, Any]):
+    def add(self, name: str, companion: object) -> None:
+        if name in self:
+            raise ConfigError(f"Something is attached as {name!r} already.")
+        self[name] = companion
+
+    def tell(self, method: str, *args: object) -> None:
+        for companion in [each for each in self.values() if hasattr(each, method)]:
+            getattr(companion, method)(*args)
 
 
 def stateful(attached: dict[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from shoal.comm.mesh import Mesh
 from shoal.comm.roll import Entry, agreed
 from shoal.data.position import Positions
 from shoal.errors import CheckpointError, by_rank, listing
-from shoal.persistence.extras import plan_attached, plan_extras, save_extras, stateful
+from shoal.persistence.extras import Attached, plan_attached, plan_extras, save_extras, stateful
 from shoal.persistence.model import ModelState
 from shoal.persistence.optimizers import group_members
 from shoal.persistence.run import RunState
@@ -81,7 +81,7 @@ class Keeper:
         self._updater = updater
         self._run = RunState(sharding.optimizers, schedulers, updater, positions, mesh)
         self._mesh, self._roll = mesh, mesh.roll
-        self.attached: dict[str, Any] = {}
+        self.attached = Attached()
         self._staging = Staging()
         self._saving: Saving | None = None
         self._last_words: Order | None = None  # SIGTERM's save
@@ -201,7 +201,7 @@ class Keeper:
             self._lent_to_export = None
 
     def close(self) -> None:
-        self._staging, self._last_words, self.attached = Staging(), None, {}
+        self._staging, self._last_words, self.attached = Staging(), None, Attached()
         TERMINATION.release(self)
 
     def _claim(self, root: Path) -> None:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.errors import CutError, listing
-from shoal.hooks import Swap, swapped
+from shoal.hooks import Swap, parameter_swaps, swapped
 from shoal.pipeline.cut import Cut, Layer
 from shoal.pipeline.payload import Payloads
 from shoal.pipeline.traced import (
@@ -58,16 +58,6 @@ def _copying(names: list[str]) -> str:
     if len(names) > _MOST_COPIED:
         return "For a penalty on all weights, use the optimizer's weight_decay."
     return f"Give every stage a copy with Config(every_stage={names})."
-
-
-def parameter_swaps(model: nn.Module, stand_ins: dict[int, Tensor]) -> list[Swap]:
-    """`stand_ins` go by the id of the parameter."""
-    return [
-        (module._parameters, name, stand_ins[id(parameter)])
-        for module in model.modules()
-        for name, parameter in module._parameters.items()
-        if id(parameter) in stand_ins
-    ]
 
 
 def forward_swaps(layers: list[Layer], call: Callable[..., Any]) -> list[Swap]:

@@ -14,7 +14,7 @@ from torch._C import DisableTorchFunctionSubclass
 from torch.utils._pytree import tree_leaves
 
 from shoal.errors import CutError
-from shoal.operations import Effect, Operation, StandIn, effect_of, name_of, written_by
+from shoal.operations import Effect, Operation, StandIn, effect_of, name_of, tensors_in, written_by
 
 _NEEDS_NO_VALUES = {
     *("stride", "is_contiguous", "storage_offset", "data_ptr", "untyped_storage", "is_pinned"),
@@ -98,7 +98,7 @@ def _dispatch(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
     watcher, sources = traced[0].watcher, sources_of(traced)
     written = written_by(func, args, kwargs)
-    targets = [each for each in tree_leaves(written) if isinstance(each, Tensor)]
+    targets = tensors_in(written)
     # Indices and masks can decide shapes, and an ordinary tensor may have views that nobody traces.
     ordinary_target = any(type(each) is not Traced for each in targets)
     if name in _SHAPES_BY_VALUES or ordinary_target:
@@ -110,7 +110,7 @@ def _dispatch(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
     else:
         with torch.no_grad():
             result = func(*args, **kwargs)
-    made = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
+    made = tensors_in(result)
     if not made and not targets and not isinstance(result, str if name == "type" else ()):
         watcher.on_read(sources, name)
     sources = watcher.on_derive(sources)

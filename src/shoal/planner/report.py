@@ -1,5 +1,6 @@
 """A plan as text."""
 
+import re
 from dataclasses import fields, replace
 
 from shoal.config import Config
@@ -14,7 +15,8 @@ def to_paste(config: Config) -> str:
     given = [
         f"{name}={value!r}" for name, value, usual in values if value != usual or name == "zero"
     ]
-    return f"Config({', '.join(given)})".replace("'", '"')
+    text = re.sub(r"<class '(?:[^']*\.)?(\w+)'>", r"'\1'", ", ".join(given))  # a name selects too
+    return f"Config({text})".replace("'", '"')
 
 
 def describe(summary: str, layouts: list[Forecast], remedy: str) -> str:

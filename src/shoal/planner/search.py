@@ -8,18 +8,16 @@ from itertools import product
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from shoal import precision as dtypes
 from shoal import structure
-from shoal.comm.world import choose_device, join_world
 from shoal.config import Config
-from shoal.data.batches import count_rows, take_rows
+from shoal.data.batches import take_rows
 from shoal.errors import ConfigError, listing
 from shoal.planner import division, sources
 from shoal.planner.forecast import Forecast, forecast
-from shoal.planner.hardware import Hardware, hardware_named, measure_hardware
+from shoal.planner.hardware import Hardware
 from shoal.planner.placement import Job, Placement
 from shoal.planner.report import describe
 from shoal.planner.trace import trace
@@ -28,14 +26,13 @@ from shoal.zero.offload import STATES
 
 MOST_RANKS = 1 << 17
 _MOST_STAGES = 32
-_WORTH_A_SPLIT = 0.9  # of the step time: a smaller gain is within the forecast's error
 _OPTIMIZERS = {"adamw": 2, "adam": 2} | {kind.__name__.lower(): n for kind, n in STATES.items()}
 _SEARCHED = {"zero", "replicas", "micro_batches", "recompute", "offload", "pipeline", "tensor"}
 # These leave memory and time as they are, or the engine's own code takes them in.
 _UNDERSTOOD = {
     *("precision", "clip_norm", "transport", "timeout", "units", "keep_fp32", "loss_scale"),
     *("max_skipped_steps", "device", "sync_batch_norm", "tensor_plan", "schedule", "cuts"),
-    *("layer_order", "every_stage"),
+    *("layer_order", "every_stage", "kernels"),
 }
 
 
@@ -74,47 +71,27 @@ def plan(
         most = MOST_RANKS if name == "ranks" else 1 << 30
         if type(value) is not int or not 1 <= value <= most:
             raise ConfigError(f"{name} must be a whole number from 1 to {most}, not {value!r}.")
+    Config.check_names(fixed)
     if unknown := fixed.keys() - _SEARCHED - _UNDERSTOOD:
         raise ConfigError(f"The planner does not forecast {listing(sorted(unknown))}.")
+    if type(fixed.get("recompute", False)) is not bool:
+        raise ConfigError("The planner forecasts recompute=True and False only.")
     if optimizer.lower() not in _OPTIMIZERS:
         raise ConfigError(f"The optimizer is {optimizer!r}; expected {', '.join(_OPTIMIZERS)}.")
     if (sample is None) != (loss_fn is None):
         raise ConfigError("Give a sample batch and a loss_fn together.")
-    hardware, built = hardware_named(device), sources.build(model)
+    hardware, built = sources.hardware_named(device), sources.build(model)
     if loss_fn is None:
         sample, loss_fn = sources.made_up_batch(built, sequence)
     search = _Search(built, sample, loss_fn, hardware, fixed)
     job = Job(search.trace, hardware, ranks, batch, _OPTIMIZERS[optimizer.lower()])
     if not (layouts := search.forecasts(job)):
-        cause = search.refusal or f"a batch of {batch} rows does not divide among them"
-        raise ConfigError(f"No layout suits {ranks} ranks: {cause}")
+        few = f"A batch of {batch} has too few rows for each rank to have one. " * (batch < ranks)
+        cause = search.refusal or "The options given do not fit the model or the ranks."
+        raise ConfigError(f"No layout suits {ranks} ranks. {few}{cause}")
     count = sum(record.numel for record in search.records)
     summary = f"{count:,} parameters on {ranks:,} x {hardware.name}, {batch:,} rows a step"
     return Plan(layouts, summary, "" if layouts[0].fits else search.remedy(job, layouts[0]))
-
-
-def choose_config(model: nn.Module, sample: Any, loss_fn: Any, **fixed: Any) -> Config:
-    """Rank 0 plans, so that all ranks get the same answer."""
-    probe = Config(device=fixed.get("device", "auto"), timeout=fixed.get("timeout", Config.timeout))
-    join_world(device := choose_device(probe.device), probe.timeout)
-    choice: list[Any] = [None]
-    if dist.get_rank() == 0:
-        options = {"ranks": dist.get_world_size(), "batch": count_rows(sample), "loss_fn": loss_fn}
-        options |= {name: fixed[name] for name in fixed.keys() - {"device"}}
-        try:
-            found = plan(model, device=measure_hardware(device), sample=sample, **options)
-            plain = (
-                e for e in found.layouts if e.fits and e.config.pipeline * e.config.tensor == 1
-            )
-            other = next(plain, found.best)
-            gains = found.best.step_seconds < _WORTH_A_SPLIT * other.step_seconds
-            choice = [replace((found.best if gains else other).config, device=probe.device)]
-        except ConfigError as error:
-            choice = [str(error)]
-    dist.broadcast_object_list(choice)
-    if isinstance(choice[0], str):
-        raise ConfigError(choice[0])
-    return choice[0]
 
 
 class _Search:
@@ -219,6 +196,7 @@ class _Search:
             useless = zero < 3 and (offload == "all" or replicas > 1 or (data == 1 and zero != 1))
             useless |= zero == 0 and offload != "none"
             possible = data <= job.batch and count <= rows and data % replicas == 0
+            possible &= has_blocks or not recompute
             if possible and (not useless or "zero" in self._fixed):
                 with suppress(ConfigError):
                     yield self._config(depth, width, **options)

@@ -1,17 +1,22 @@
-"""The model that a name stands for, on the meta device, and a made-up batch that suits it."""
+"""What a plan's arguments stand for: a meta-device model, a made-up batch, and the hardware."""
 
+import json
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import fields
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, listing
 from shoal.losses import causal_lm
+from shoal.operations import tensors_in
+from shoal.planner.hardware import GPUS, Hardware
+from shoal.planner.rates import measure_hardware
 from shoal.structure import is_transformers
 
 LossFunction = Callable[[Any, Any], Any]
@@ -39,6 +44,8 @@ def _maker(name: str) -> Callable[[], nn.Module]:
             raise ConfigError(f"Cannot find the function {name}: {error}") from None
         finally:
             sys.path.pop()
+    if name.startswith((".", "/", "~")) and not os.path.exists(name):
+        raise ConfigError(f"There is no folder {name}.")
     try:
         import transformers
 
@@ -65,7 +72,10 @@ def made_up_batch(model: nn.Module, sequence: int | None) -> tuple[Any, LossFunc
     if first is None:
         raise ConfigError("Cannot guess the model's input; give shoal.plan a sample and a loss_fn.")
     if not sequence:
-        raise ConfigError("The model reads tokens, so give the length of a sequence.")
+        raise ConfigError("The model reads tokens, so give the length of a sequence (--sequence).")
+    has_table = sum(isinstance(each, nn.Embedding) for each in model.modules()) > 1
+    if has_table and sequence > (most := getattr(config, "max_position_embeddings", sequence)):
+        raise ConfigError(f"The model has {most:,} positions, so it cannot read {sequence:,}.")
     ids = torch.zeros(2, sequence + 1, dtype=torch.int64)
     if getattr(config, "is_encoder_decoder", False):
         return ids[:, 1:], lambda model, ids: _mean(model(ids, decoder_input_ids=ids))
@@ -78,5 +88,27 @@ def _any_loss(model: nn.Module, batch: Tensor) -> Tensor:
 
 
 def _mean(output: Any) -> Tensor:
-    first = next(each for each in tree_leaves(output) if isinstance(each, Tensor))
+    first = tensors_in(output)[0]
     return first.float().log_softmax(-1).mean()
+
+
+def hardware_named(device: str | os.PathLike[str] | Hardware) -> Hardware:
+    if isinstance(device, Hardware):
+        return device
+    if (name := os.fspath(device).lower()) in GPUS:
+        return GPUS[name]
+    if name == "cpu" or (name == "cuda" and torch.cuda.is_available()):
+        return measure_hardware(torch.device(name))
+    try:
+        figures = json.loads(Path(device).read_bytes())["hardware"]
+        hardware = Hardware(**{each.name: figures[each.name] for each in fields(Hardware)})
+        numbers = [hardware.memory, hardware.devices_per_host, hardware.bandwidth]
+        numbers += [hardware.within_host, hardware.between_hosts, hardware.flops["fp32"]]
+        if min(numbers) <= 0:
+            raise ValueError("a figure is not above 0")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ConfigError(
+            f"The device {os.fspath(device)!r} is none of cpu, {listing(GPUS, len(GPUS))}, nor a "
+            f"file from `shoal doctor --json` ({error!r})."
+        ) from None
+    return hardware

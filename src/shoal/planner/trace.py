@@ -17,11 +17,13 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from shoal.data.batches import count_rows, map_columns
+from shoal.data.random_state import borrowed_generators
 from shoal.errors import ConfigError, ShoalError
-from shoal.hooks import swapped
+from shoal.hooks import parameter_swaps, swapped
 from shoal.kernels import head
-from shoal.pipeline.survey import parameter_swaps
+from shoal.operations import tensors_in
 from shoal.precision import DTYPES
+from shoal.state import State
 from shoal.structure import Record, blocks_of, is_transformers
 from shoal.tensor.plan import Style
 
@@ -30,6 +32,10 @@ FLOPS, MOVED, SAVED, LARGEST, SUMMED, DRAWN, OPERATIONS, WEIGHTS = range(8)
 # Its rows: what every rank of a tensor group does whole, and what they divide.
 WHOLE, SPLIT = range(2)
 _RANDOM = ("bernoulli", "dropout", "rand", "uniform", "normal")
+
+
+class NeedsValues(ConfigError):
+    pass
 
 
 @dataclass
@@ -85,9 +91,10 @@ def trace(
             swaps.append((vars(module), "forward", call))
         swaps.append((vars(module), "training", True))
     with ExitStack() as stack:
+        stack.enter_context(swapped(swaps))
+        stack.callback(State(modules).restore)  # a cache must not keep a fake tensor
         for context in (
-            torch.random.fork_rng(devices=[]),
-            swapped(swaps),
+            borrowed_generators(torch.device("cpu")),
             fake,
             counter,
             _Operations(counter, on_cpu),
@@ -101,7 +108,7 @@ def trace(
         except ShoalError:
             raise
         except Exception as error:
-            raise ConfigError(
+            raise NeedsValues(
                 "Cannot run the model on tensors with no values. Its input may be of another "
                 f"kind, or its path may depend on the data: {type(error).__name__}: {error}"
             ) from error
@@ -141,10 +148,10 @@ class _Counter(TorchDispatchMode):
     ) -> Any:
         if not is_part or self.in_loss:
             return self._styled(module, forward, args, kwargs)
-        inputs = _tensors((args, kwargs))
+        inputs = tensors_in((args, kwargs))
         boundary = max((each.nbytes for each in inputs if each.requires_grad), default=0)
         forms = [(e.shape, e.dtype, e.requires_grad) for e in (*inputs, *module.parameters())]
-        key = type(module), tuple(forms)
+        key = type(module), tuple(forms), _settings(module, [*args, *kwargs.values()])
         self.trace.parts.append(part := Part(module, is_block, boundary=boundary / self.rows))
         if is_block and key in self._seen:  # a hundred blocks that are alike take one's time
             part.counts, output = self._seen[key][0].counts.copy(), self._seen[key][1]
@@ -170,21 +177,25 @@ class _Counter(TorchDispatchMode):
         output = forward(*args, **kwargs)
         if not style.leaves_parts:
             self._side = WHOLE
-            joined = _tensors(output if "rowwise" in style.kind else args)[0]
+            joined = tensors_in(output if "rowwise" in style.kind else args)[0]
             self.add(SUMMED, joined.nbytes)
             if "rowwise" in style.kind:
                 self._sides[_memory(joined)] = WHOLE, joined
         return output
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
-        outputs, name = _tensors(output), func.overloadpacket.__name__
+        name = func.overloadpacket.__name__
+        if name == "_grouped_mm" and args[0].dim() == 2 < args[1].dim():  # the fake one is bf16's
+            output = args[0].new_empty(len(args[0]), args[1].shape[-1])
+        else:
+            output = func(*args, **(kwargs or {}))
+        outputs = tensors_in(output)
         if self.in_loss or not outputs:
             return output
         self.add(OPERATIONS, 1, WHOLE)
         if func.is_view or name.startswith(("empty", "_unsafe_view")):
             return output
-        inputs = _tensors(args)
+        inputs = tensors_in(args)
         weights = [each for each in inputs if _memory(each) in self._weights]
         if weights and name == "_to_copy":
             self._weights.add(_memory(output))
@@ -193,6 +204,9 @@ class _Counter(TorchDispatchMode):
         if "scaled_dot_product" in name:
             query, key = args[0].shape, args[1].shape
             self.add(FLOPS, (4 - 2 * self.skips_half) * query.numel() * key[-2])
+        elif name == "_grouped_mm":
+            self.add(FLOPS, 2 * args[0].numel() * args[1].shape[-1])
+            self.add(WEIGHTS, sum(each.nbytes for each in weights))
         elif func.overloadpacket in flop_registry:
             self.add(
                 FLOPS, flop_registry[func.overloadpacket](*args, **kwargs or {}, out_val=output)
@@ -236,8 +250,12 @@ class _Operations(TorchFunctionMode):
         return output
 
 
-def _tensors(nest: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(nest) if isinstance(each, Tensor)]
+def _settings(module: nn.Module, arguments: list[Any]) -> str:
+    """Such as strides, which tell apart blocks with the same weights; but not a block's number."""
+    named = (pair for each in module.modules() for pair in vars(each).items())
+    values = [value for name, value in named if not name.endswith(("idx", "index", "_id"))]
+    leaves = tree_leaves([each for each in values + arguments if not isinstance(each, dict)])
+    return repr([each for each in leaves if isinstance(each, int | float | str)])
 
 
 def _memory(tensor: Tensor) -> int:

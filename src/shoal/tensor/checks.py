@@ -16,7 +16,8 @@ from shoal.comm.roll import Entry, agreed
 from shoal.data.batches import fingerprint
 from shoal.data.random_state import borrowed_generators, random_state, share_generators
 from shoal.errors import ConfigError, MismatchError
-from shoal.hooks import Handle, Hook, pack_plain, swapped, unpack_plain, wrap_forward
+from shoal.hooks import Handle, Hook, in_backward, pack_plain, swapped, unpack_plain, wrap_forward
+from shoal.operations import tensors_in
 from shoal.state import State
 from shoal.structure import has_cached, is_cache
 from shoal.tensor.group import PASS, WORK, Group
@@ -52,7 +53,7 @@ class Together:
             self._group.rejoin()
 
     def _check(self, work: int, inputs: int = 0) -> None:
-        if not (self._depth or _in_backward() or self._mesh.roll.is_narrowed):
+        if not (self._depth or in_backward() or self._mesh.roll.is_narrowed):
             self._inputs = inputs
             self._mesh.roll.ask(_REQUEST, work, _ORDER + work)
 
@@ -85,7 +86,7 @@ def compare_early(owners: dict[nn.Module, str], layers: dict[nn.Module, Local]) 
     calls: Counter[nn.Module] = Counter()
 
     def call(owner: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if calls[owner] <= max(_COMPARED_CALLS) and not _in_backward():
+        if calls[owner] <= max(_COMPARED_CALLS) and not in_backward():
             inside = [layers[each] for each in owner.modules() if each in layers]
             is_plain = not any(has_cached(owner, each) for each in (*args, *kwargs.values()))
             if is_plain and all(layer.is_live for layer in inside):
@@ -95,10 +96,6 @@ def compare_early(owners: dict[nn.Module, str], layers: dict[nn.Module, Local]) 
         return forward(*args, **kwargs)
 
     return [wrap_forward(owner, partial(call, owner)) for owner in owners]
-
-
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def _compare(
@@ -166,9 +163,7 @@ def _inert(value: Any) -> Any:
 
 
 def _floats(nest: Any) -> list[Tensor]:
-    return [
-        each for each in tree_leaves(nest) if torch.is_tensor(each) and each.is_floating_point()
-    ]
+    return [each for each in tensors_in(nest) if each.is_floating_point()]
 
 
 def _wrong_plan(owner: nn.Module, name: str, outcome: str) -> ConfigError:

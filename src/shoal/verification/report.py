@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+KINDS = ("loss", "gradient", "norm", "weight", "buffer")
 _SHOWN = 3  # of each kind
 
 
 @dataclass(frozen=True)
 class Difference:
-    kind: str  # "loss", "gradient" or "weight"
-    name: str  # of the parameter; empty for the loss
+    kind: str  # one of KINDS
+    name: str  # of the parameter or buffer, if it concerns one
     step: int
     size: float  # relative to the plain run's norm; for a weight, to that of its change
     allowed: float
@@ -40,7 +41,7 @@ class Verification:
 
     def __str__(self) -> str:
         lines = ["Passed." if self.passed else f"FAILED: {self.differences[0]}."]
-        for kind in ("loss", "gradient", "weight"):
+        for kind in KINDS:
             largest = [each for each in self.differences if each.kind == kind][:_SHOWN]
             lines += [f"  {'!' if each.excess > 1 else ' '} {each}" for each in largest]
-        return "\n".join([*lines, *self.notes])
+        return "\n".join([*lines, "Each is relative to the plain run's size.", *self.notes])

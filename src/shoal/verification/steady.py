@@ -10,7 +10,7 @@ _RATE = re.compile(r"\w*(drop(out|_?path|_?prob|_?rate)|layerdrop|pdrop|stochast
 _DROPS = re.compile("Drop|StochasticDepth")
 
 
-def make_steady(model: nn.Module, config: Config, ranks: int) -> list[str]:
+def make_steady(model: nn.Module, config: Config, data_size: int) -> list[str]:
     """Returns a note on each change."""
     rates = [
         (module, name)
@@ -24,7 +24,7 @@ def make_steady(model: nn.Module, config: Config, ranks: int) -> list[str]:
     notes = [f"Dropout is off in both runs ({len(rates)} rates are 0)."] * bool(rates)
     kind = nn.modules.batchnorm._BatchNorm
     norms = [each for each in model.modules() if isinstance(each, kind) and each.training]
-    sees_all = config.sync_batch_norm or ranks == config.pipeline * config.tensor
+    sees_all = config.sync_batch_norm or data_size == 1
     if norms and not (sees_all and config.micro_batches == 1):
         for norm in norms:
             norm.eval()

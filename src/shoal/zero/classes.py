@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, optim
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils._pytree import tree_leaves
 
 from shoal.errors import ConfigError
@@ -85,3 +86,14 @@ def prefer_fused(optimizer: optim.Optimizer) -> None:
 def divides_in_kernel(optimizer: optim.Optimizer) -> bool:
     fused = all(group.get("fused") for group in optimizer.param_groups)
     return type(optimizer) in (optim.Adam, optim.AdamW) and fused
+
+
+def check_schedulers(schedulers: list[LRScheduler], optimizers: list[optim.Optimizer]) -> None:
+    for scheduler in schedulers:
+        name = type(scheduler).__name__
+        if isinstance(scheduler, ReduceLROnPlateau) or not hasattr(scheduler, "step"):
+            raise ConfigError(
+                f"The engine cannot step a {name}; leave it out and step it yourself."
+            )
+        if getattr(scheduler, "optimizer", None) not in (None, *optimizers):
+            raise ConfigError(f"{name} belongs to an optimizer that the engine was not given.")

@@ -4,11 +4,9 @@ So the optimizer runs its usual kernels on its usual device, and the result is t
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, optim
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -17,7 +15,7 @@ from shoal.comm.mesh import Mesh
 from shoal.comm.roll import agreed
 from shoal.config import Config
 from shoal.errors import ConfigError
-from shoal.kernels.allocator import return_freed_memory
+from shoal.kernels.allocator import available_memory, return_freed_memory
 from shoal.structure import Record
 from shoal.zero import store as stores
 from shoal.zero.optimizers import Optimizers
@@ -57,19 +55,6 @@ def open_store(
                 )
             )
     return Store.on_host(mesh.device)
-
-
-def available_memory() -> int:
-    """A container or a batch job may be allowed less than its host has."""
-    found = [psutil.virtual_memory().available]
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, group = line.split(":", 2)
-        name = "memory.limit_in_bytes" if controllers else "memory.max"
-        for folder in (Path(group), *Path(group).parents):
-            with suppress(OSError, ValueError):  # no such file, or no limit
-                limit = int(Path(f"/sys/fs/cgroup/{controllers}{folder}/{name}").read_text())
-                found.append(limit - psutil.Process().memory_info().rss)
-    return min(found)
 
 
 class Parcels:

@@ -170,7 +170,10 @@ class Optimizers:
             for optimizer in self.all:
                 slots = [s for s in mine if self._owners[s] is optimizer and self.steps_on(s)]
                 if slots:
-                    with _without_hooks(optimizer), self._drawing_alike(optimizer, seed):
+                    no_hooks = [
+                        (vars(optimizer), table, OrderedDict[int, Any]()) for table in _STEP_HOOKS
+                    ]
+                    with swapped(no_hooks), self._drawing_alike(optimizer, seed):
                         self._step(optimizer, slots, divisor)
                 optimizer._opt_called = True  # type: ignore[attr-defined]  # schedulers check it
             self.joined.give_back(mine)
@@ -297,13 +300,3 @@ class Optimizers:
             "An engine has taken this optimizer, so its state is laid out for this rank alone. "
             "Use engine.save() and engine.load(), or load a state_dict before building the engine."
         )
-
-
-@contextmanager
-def _without_hooks(optimizer: optim.Optimizer) -> Iterator[None]:
-    hooks = {table: vars(optimizer)[table] for table in _STEP_HOOKS}
-    vars(optimizer).update({table: OrderedDict() for table in _STEP_HOOKS})
-    try:
-        yield
-    finally:
-        vars(optimizer).update(hooks)

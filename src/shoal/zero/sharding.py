@@ -9,7 +9,7 @@ from torch import nn, optim
 
 from shoal.comm.mesh import Mesh
 from shoal.config import Config
-from shoal.hooks import Hook, around
+from shoal.hooks import Hook, around, in_backward
 from shoal.kernels import kernels_for
 from shoal.precision import LossScale
 from shoal.structure import Record, blocks_of
@@ -24,7 +24,7 @@ from shoal.zero.parameter import Custody, HeldParameter, hold
 from shoal.zero.probe import check_separable
 from shoal.zero.saved import saving_places
 from shoal.zero.unit import Slot, make_units, note_changed
-from shoal.zero.weights import Weights, in_backward
+from shoal.zero.weights import Weights
 
 
 class Sharding:

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, zip_longest
-from operator import attrgetter
+from operator import attrgetter, sub
 from typing import Any
 
 import torch
@@ -54,6 +54,7 @@ class Updater:
         self._mesh, self._config = mesh, config
         self._parcels = optimizers.store and Parcels(optimizers.store, optimizers)
         self.statistics = _Statistics(model)
+        self._scheduled = self._schedule_places()
 
     def close(self) -> None:
         self._parcels = None
@@ -70,13 +71,14 @@ class Updater:
     def resume(self, progress: dict[str, Any]) -> None:
         self.steps, self.skipped_in_a_row = progress["steps"], progress["skipped_in_a_row"]
         self._accumulation.weight_unit = self._accumulation.lasting_unit = progress["weight_unit"]
-        self.is_torn = False
+        self.is_torn, self._scheduled = False, self._schedule_places()
         scale, saved = self._accumulation.scale, progress["loss_scale"]
         if scale and saved:
             scale.resume(saved)
 
     def step(self) -> StepResult:
         """All ranks must have agreed to this."""
+        self._check_schedules()
         self._optimizers.run_hooks(after=False)
         rate = self._check_ranks_agree()
         totals = self._accumulation.finish()
@@ -104,6 +106,7 @@ class Updater:
                 self._update(totals.used, float(clipped))
             for scheduler in self._schedulers:
                 scheduler.step()
+            self._scheduled = self._schedule_places()
             self.statistics.remember()
             self.skipped_in_a_row = 0
         if self._accumulation.scale is not None and totals.weight:
@@ -115,6 +118,18 @@ class Updater:
         self.steps += 1
         loss = loss_sum / totals.weight if totals.weight else math.nan
         return StepResult(torch.tensor(loss), torch.tensor(norm), rate, skipped)
+
+    def _schedule_places(self) -> list[int]:
+        return [getattr(each, "last_epoch", 0) for each in self._schedulers]
+
+    def _check_schedules(self) -> None:
+        """A jump may be a state that the user has loaded, but one step is a leftover call."""
+        moves = map(sub, self._schedule_places(), self._scheduled)
+        if self.steps and 1 in moves:
+            raise ShoalError(
+                "The engine steps the scheduler that it was given, and something else has too. "
+                "Remove scheduler.step(), or do not give the engine the scheduler."
+            )
 
     def _clipped(self, norm: Tensor, divisor: float) -> Tensor:
         """The divisor that also clips, as clip_grad_norm_ does. Not finite if the norm is not."""

@@ -16,6 +16,7 @@ from shoal.comm.lane import Wait
 from shoal.comm.mesh import Mesh
 from shoal.comm.roll import Entry
 from shoal.config import Config
+from shoal.hooks import in_backward
 from shoal.structure import ROOT
 from shoal.zero.store import Store
 from shoal.zero.unit import MASK, Slot, Unit, assemble, point_at
@@ -23,10 +24,6 @@ from shoal.zero.unit import MASK, Slot, Unit, assemble, point_at
 _FETCH = "a read of another stage's weight"
 _FETCH_SPLIT = "a read of another stage's split weight"
 _BLOCKS_KEPT = 2  # besides the root and a prefetched block
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 class Weights:
