@@ -15,7 +15,7 @@ import shoal
 # Layers, and their width. Ten times the tensors are also ten times the parameters.
 SIZES = {
     "parameters": ((24, 632), (24, 2000)),
-    "tensors": ((300, 64), (3000, 64)),
+    "tensors": ((1000, 64), (10000, 64)),
 }
 
 

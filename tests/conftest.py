@@ -19,9 +19,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Of a test marked `one_in(n)`, every n-th case."""
+    """Of a test marked `one_in(n)`, every n-th case; of one marked `slow`, none."""
     seen, dropped = collections.Counter(), []
     for item in [] if config.getoption("exhaustive") else items:
+        dropped += [item] * bool(item.get_closest_marker("slow"))
         if mark := item.get_closest_marker("one_in"):
             dropped += [item] * bool(seen[item.function] % mark.args[0])
             seen[item.function] += 1

@@ -96,6 +96,7 @@ def test_families_equal_one_process(some_layout, family):
     some_layout.run(body, units=None, micro_batches=2, clip_norm=0.5)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_lora_equals_one_process(layout, checkpointing):
     def model():

@@ -25,6 +25,7 @@ def transport_of(kind):
     return mesh.world
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 @pytest.mark.parametrize("kind", ["auto", "collective", "native"])
 def test_exchanges_are_exact_for_any_bounds(pools, ranks, kind):
@@ -82,6 +83,7 @@ def test_a_region_is_reused_only_once_every_view_of_it_has_gone():
     assert arena.empty(900, torch.float32).data_ptr() == address
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("hosts", ["aabb", "abaa"])
 def test_ranks_on_several_hosts_equal_one_process(hosts):
     def body():

@@ -77,6 +77,7 @@ def test_a_tied_pipeline_gives_the_same_losses_at_every_stage(theirs, pools):
         assert_close(found[-1], expected, **CLOSE)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("stage", range(4))
 def test_their_checkpoints_resume_on_three_ranks(theirs, pools, tmp_path, stage, bf16):

@@ -72,6 +72,7 @@ def test_sigterm_to_every_process_saves_at_the_next_step(start, tmp_path):
     assert "steps 16 to 30 on 1 ranks" in start(tmp_path, "-n1").communicate()[0]
 
 
+@pytest.mark.slow
 def test_a_job_goes_on_without_a_host_that_has_gone(start, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         options = "-n1", "--nnodes=2", f"--rendezvous=127.0.0.1:{free.getsockname()[1]}"

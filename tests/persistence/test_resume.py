@@ -69,6 +69,7 @@ def assert_same_run(first, second, unbroken):
     assert_close(second[1], unbroken[1], rtol=0, atol=0)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("precision", "stop"), [("fp32", 3), ("bf16", 4), ("fp16", 3)])
 def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(layout, tmp_path, precision, stop):
     def body(config):
@@ -80,6 +81,7 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(layout, tmp_path, prec
     layout.run(body, precision=precision)
 
 
+@pytest.mark.slow
 def test_new_processes_with_loader_workers_resume_bit_for_bit(pools, tmp_path):
     config = config_of(zero=3)
     first = pools(2).run(lambda: noisy_run(config, tmp_path / "a", 3, 0, workers=1))

@@ -61,6 +61,7 @@ def lively(make):
     return made
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "vit", *WITH_PLANS.split()])
 def test_families_equal_one_process(pools, family):
     make, data, loss_fn = task_of(family)

@@ -54,6 +54,7 @@ def test_every_rank_starts_as_rank_zero_would_alone(layout, meta):
     layout.run(body, precision="bf16")
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_tie_survives_the_meta_device(layout, frozen):
     def body(config):

@@ -65,6 +65,7 @@ def offloading(late=False, parcel=300):
     return stack
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize(("offload", "zero", "on_disk"), MODES)
 def test_uneven_accumulation_and_clipping_equal_one_process(
@@ -161,6 +162,7 @@ def test_an_update_that_is_cut_short_needs_a_load(pools, tmp_path):
     pools(1).run(body)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("offload", ["optimizer", "all"])
 @pytest.mark.parametrize(
     "layout",

@@ -159,6 +159,7 @@ def test_any_kind_of_output_may_be_changed_in_place(layout):
     layout.run(lambda config: Twins(config, model).train(3, regression, loss_fn) and None)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointed_reused_and_frozen_layers(layout, reentrant):
     def model():
@@ -353,6 +354,7 @@ def test_code_that_bypasses_the_python_api_finds_weights_in_both_passes(some_lay
     )
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_model_that_the_user_compiles_equals_one_process(some_layout, precision):
     def body(config):
