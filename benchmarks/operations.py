@@ -155,7 +155,7 @@ def measure(name: str, folder: Path) -> dict[str, float]:
                 folder.mkdir()
                 os.sync()
             times.append(_seconds(operations[operation]))
-        found[operation] = statistics.median(times)
+        found[operation] = min(times)  # fresh memory and the disk make some much slower
     time.sleep(0.2)  # a Gloo thread that still needs the GIL at exit aborts the process
     return found
 
