@@ -1,6 +1,5 @@
 """How set-up, a step and a save grow with ten times the parameters, and ten times the tensors."""
 
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -32,18 +31,25 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def measure(layers: int, width: int, transport: str, folder: Path) -> list[float]:
+    """The best of a few, since memory that is touched for the first time is slow."""
     dist.init_process_group("gloo")
     config = shoal.Config(zero=3, precision="bf16", transport=transport)
-    shoal.Engine(first := nn.Linear(1, 1), torch.optim.AdamW(first.parameters()), config).close()
-    model, made = nn.Sequential(*(Block(width, width) for _ in range(layers))), []
-    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(16, width)
-    set_up = _seconds(lambda: made.append(shoal.Engine(model, optimizer, config)))
+    model = nn.Sequential(*(Block(width, width) for _ in range(layers)))
+    batch, engines = torch.randn(16, width), []
+
+    def set_up() -> float:
+        if engines:
+            engines.pop().close()
+        optimizer = torch.optim.AdamW(model.parameters())
+        return _seconds(lambda: engines.append(shoal.Engine(model, optimizer, config)))
+
     later = (
-        lambda: made[0].train_step(batch, lambda model, rows: model(rows).square().mean()),
-        lambda: made[0].save(folder, keep=1).result(),
-        lambda: made[0].load(folder),
+        lambda: engines[0].train_step(batch, lambda model, rows: model(rows).square().mean()),
+        lambda: engines[0].save(folder, keep=1).result(),
+        lambda: engines[0].load(folder),
     )
-    return [set_up, *(statistics.median(_seconds(work) for _ in range(5)) for work in later)]
+    first = min(set_up() for _ in range(3))
+    return [first, *(min(_seconds(work) for _ in range(5)) for work in later)]
 
 
 def main() -> None:

@@ -38,7 +38,10 @@ class Hollow(TorchDispatchMode):
         if not tensors and name not in ("full", "zeros", "ones"):
             return func(*args, **kwargs)
         if func._schema.is_mutable:
-            return kwargs.get("out", args[0]) if func._schema.returns else None
+            written = kwargs.get("out", args[0])
+            if isinstance(written, Tensor) and written.numel() <= SMALL:
+                written.zero_()  # or it would keep the NaN that marks a weight as unset
+            return written if func._schema.returns else None
         if name == "equal":
             return True
         on_meta = tree_map_only(Tensor, lambda each: _like(each, "meta"), (args, kwargs))
