@@ -26,6 +26,7 @@ _EXCHANGED = 1 << 24  # elements
 def examine() -> dict[str, Any]:
     installed = {each.name.lower(): each.version for each in metadata.distributions() if each.name}
     versions = {name: installed[name] for name in _PACKAGES if name in installed}
+    versions["torch"] = str(torch.__version__)  # with its build, which the metadata may lack
     versions |= {"python": platform.python_version(), "system": platform.platform()}
     if torch.cuda.is_available():
         versions["cuda"] = str(torch.version.cuda)
