@@ -3,12 +3,11 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from difflib import get_close_matches
 from importlib import import_module
 from os import PathLike
 from typing import Any, Literal, get_args, get_origin
 
-from shoal.errors import ConfigError, UnknownOptionError
+from shoal.errors import ConfigError, UnknownOptionError, nearest
 
 # Options that act only beside another.
 _NEEDS = {
@@ -88,8 +87,8 @@ class Config:
     def check_names(cls, names: Iterable[str]) -> None:
         known = {each.name: each.name for each in fields(cls)} | _CALLED_ELSEWHERE
         for name in sorted({*names} - {*known.values()}):
-            nearest = known[get_close_matches(name, known, 1, cutoff=0)[0]]
-            raise UnknownOptionError(f"Config has no field {name}. The nearest is {nearest}.")
+            meant = known[nearest(name, known)]
+            raise UnknownOptionError(f"Config has no field {name}. The nearest is {meant}.")
 
     def __post_init__(self) -> None:
         for field in fields(self):

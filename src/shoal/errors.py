@@ -1,6 +1,7 @@
 """The errors that Shoal raises on purpose."""
 
 from collections.abc import Iterable
+from difflib import get_close_matches
 
 OUT_OF_MEMORY = "`shoal plan` lists the layouts that fit, and Config.auto(...) picks one."
 
@@ -65,3 +66,7 @@ def by_rank(values: Iterable[object]) -> str:
         f"rank{'s' * (len(ranks) > 1)} {listing(ranks)}: {value}"
         for value, ranks in holders.items()
     )
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    return get_close_matches(name, list(known), n=1, cutoff=0)[0]

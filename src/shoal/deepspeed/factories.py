@@ -1,6 +1,5 @@
 """Builds the optimizer and the scheduler that a config names."""
 
-import difflib
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -10,7 +9,7 @@ from torch import optim
 from shoal.deepspeed.config import AUTO, Settings
 from shoal.deepspeed.optimizers import FusedAdam, Lamb, Lion
 from shoal.deepspeed.schedules import Schedule
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, nearest
 
 T = TypeVar("T")
 
@@ -59,8 +58,8 @@ def _named(settings: Settings, block: str, known: Mapping[str, Any]) -> str | No
         return None
     if name := {each.lower(): each for each in known}.get(given.lower()):
         return name
-    nearest = difflib.get_close_matches(given, known, n=1, cutoff=0)[0]
-    raise ConfigError(f"Shoal lacks the {block}.type {given!r}. The nearest is {nearest}.")
+    meant = nearest(given, known)
+    raise ConfigError(f"Shoal lacks the {block}.type {given!r}. The nearest is {meant}.")
 
 
 def _build(block: str, make: Callable[..., T], subject: Any, params: dict[str, Any]) -> T:
@@ -68,8 +67,8 @@ def _build(block: str, make: Callable[..., T], subject: Any, params: dict[str, A
     for key, value in params.items():
         path = f"{block}.params.{key}"
         if key not in accepted:
-            nearest = difflib.get_close_matches(key, accepted, n=1, cutoff=0)[0]
-            raise ConfigError(f"The config's key {path} is not known. The nearest is {nearest}.")
+            meant = nearest(key, accepted)
+            raise ConfigError(f"The config's key {path} is not known. The nearest is {meant}.")
         if value == AUTO and key not in _HAVE_DEFAULTS:
             raise ConfigError(f'The config needs a number for {path}: only Trainer fills "auto".')
     try:

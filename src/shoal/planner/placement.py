@@ -44,7 +44,7 @@ class Placement:
         self.held, self.homes = division.held, tuple(division.cut.homes)
         self.on_cpu = on_cpu = job.hardware.on_cpu
         self.habits = _CPU if on_cpu else _GPU
-        data = job.ranks // config.pipeline // config.tensor
+        data = config.data_place(0, job.ranks)[1]
         self.replicas = data if config.zero == 0 else config.replicas
         self.shards = data // self.replicas
         self.rows = -(-job.batch // data) / config.micro_batches  # of a micro-batch

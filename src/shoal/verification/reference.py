@@ -137,14 +137,15 @@ class Reference:
     def _compare(self, kind: str, found: Tensors, exact: Tensors, rough: Tensors) -> None:
         total = _total_norm(exact)
         typical = total / (sum(each.numel() for each in exact.values()) or 1) ** 0.5
-        noise = sum(_norm(exact[name] - rough.get(name, 0)) ** 2 for name in exact) ** 0.5
+        errors = {name: _norm(each - rough.get(name, 0)) for name, each in exact.items()}
+        noise = math.hypot(*errors.values())
         if noise > _MOST_NOISE * total and kind == "gradient" and _SENSITIVE not in self.notes:
             self.notes.append(_SENSITIVE)
         for name in exact.keys() ^ found.keys():  # even zeros would move a weight, by its decay
             self._note(kind, name, math.inf, _LEAST[kind])
         for name, wanted in ((name, each) for name, each in exact.items() if name in found):
             scale = _norm(wanted) + _NEGLIGIBLE * typical * wanted.numel() ** 0.5 or 1.0
-            rounding = max(_norm(wanted - rough.get(name, 0)) / scale, noise / (total or 1))
+            rounding = max(errors[name] / scale, noise / (total or 1))
             size = _norm(wanted - found[name].to(wanted)) / scale
             narrow = DTYPES[self._config.precision]
             least = torch.finfo(narrow).eps if narrow else _LEAST[kind]
