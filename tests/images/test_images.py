@@ -1,3 +1,4 @@
+import io
 import unicodedata
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch.testing import assert_close
 
 import shoal
 from shoal.images import Folder, Images, normalise
-from shoal.images.folder import top_of
+from shoal.images.decoding import pixels_in, top_of
 
 
 def picture(width=300, height=200):
@@ -61,19 +62,48 @@ def test_files_as_people_have_them_read_as_the_clean_one(tmp_path, cached, size)
     assert folder.classes == ["colour", "grey"] and folder.labels.tolist() == [0] * 7 + [1] * 3
     images = Images(folder, size, cache=tmp_path / "cache" if cached else None)
     for pixels, label in map(images.__getitem__, range(len(images))):
-        assert pixels.dtype == torch.uint8
+        assert pixels.dtype == torch.uint8 and pixels.is_contiguous()
         assert (pixels.float() - centre((colour, grey)[label], size)).abs().mean() < 3.5
 
 
-@pytest.mark.parametrize("options", [{}, {"subsampling": 0}, {"progressive": True}], ids=str)
-def test_decoding_the_top_alone_gives_the_same_pixels(tmp_path, options):
-    noise = np.random.default_rng(0).integers(0, 256, (100, 60, 3), np.uint8)
-    save(tmp_path / "a.jpg", Image.fromarray(noise), **options)
-    whole = np.asarray(Image.open(tmp_path / "a.jpg"))
-    for rows in range(1, 101):
-        top = np.asarray(top_of(Image.open(tmp_path / "a.jpg"), rows))
-        assert np.array_equal(top[:rows], whole[:rows])
-        assert len(top) == (100 if "progressive" in options else min(rows + 4, 100))
+@pytest.mark.parametrize("by", [1, 2, 4, 8])
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"subsampling": 0}, {"restart_marker_blocks": 3}, {"progressive": True}],
+    ids=str,
+)
+def test_decoding_the_top_alone_gives_the_same_pixels(tmp_path, options, mode, by):
+    noise = np.random.default_rng(0).integers(0, 256, (100, 61, 3), np.uint8)
+    save(path := tmp_path / "a.jpg", Image.fromarray(noise).convert(mode), **options)
+    (image := Image.open(path)).draft(None, (61 // by, 100 // by))
+    whole = np.asarray(image.convert("RGB"))
+    for rows in range(8, 101):
+        found = pixels_in(Image.open(path), (8, 0, 61, rows), min(rows, 53) // by)
+        assert np.array_equal(found, whole[: round(rows / by), 8 // by : round(61 / by)])
+    top = top_of(Image.open(path), 16, by)
+    assert top is None if "progressive" in options else len(top) == 16 // by + 4
+
+
+def test_a_damaged_jpeg_is_refused_or_read_as_pillow_does(tmp_path):
+    dice, path, verdicts = np.random.default_rng(0), tmp_path / "a.jpg", set()
+    save(path, Image.fromarray(dice.integers(0, 256, (64, 64, 3), np.uint8)))
+    sound = path.read_bytes()
+
+    def read(decode):
+        try:
+            return decode(Image.open(io.BytesIO(content))).tobytes()
+        except OSError:
+            return None
+
+    for _ in range(300):
+        content = bytearray(sound)
+        for at in dice.integers(180, 700, 2):  # Huffman tables, and the first rows
+            content[at : at + dice.integers(2)] = [dice.choice([0, 255, 7])]
+        expected = read(lambda image: np.asarray(image)[:40])
+        assert read(lambda image: pixels_in(image, (0, 0, 64, 40), 64)) == expected
+        verdicts.add(expected is None)
+    assert verdicts == {False, True}
 
 
 def test_validation_may_lack_classes_but_have_no_others(tmp_path):

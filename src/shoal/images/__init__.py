@@ -1,4 +1,4 @@
-"""Image folders for classification, read fast. It needs Pillow, which the `vision` extra has."""
+"""Image folders for classification, read fast. It needs the `vision` extra."""
 
 from shoal.images.dataset import Images, normalise
 from shoal.images.folder import Folder

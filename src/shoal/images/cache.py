@@ -10,7 +10,8 @@ from filelock import FileLock
 from PIL import Image
 
 from shoal.errors import ShoalError
-from shoal.images.folder import Folder, in_colour
+from shoal.images.decoding import in_colour
+from shoal.images.folder import Folder
 
 _AT_A_TIME = 256  # images being decoded
 

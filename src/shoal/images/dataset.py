@@ -13,13 +13,12 @@ from torch.utils.data import Dataset
 
 from shoal.errors import ConfigError, ShoalError
 from shoal.images.cache import Cache
-from shoal.images.folder import Folder, in_colour, top_of
+from shoal.images.decoding import Box, pixels_in
+from shoal.images.folder import Folder
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CENTRE = 0.875  # of the shorter side: 224 of 256
 _RATIOS = 3 / 4, 4 / 3
-
-Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 
 class Images(Dataset[tuple[Tensor, int]]):
@@ -59,7 +58,8 @@ class Images(Dataset[tuple[Tensor, int]]):
         pixels = (
             self._cached(self._cache, index, dice) if self._cache else self._decoded(index, dice)
         )
-        planes = torch.from_numpy(pixels).permute(2, 0, 1)[None]
+        # In this order the strides say channels-last, which resizing and stacking then keep.
+        planes = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
         resized = F.interpolate(planes, (self._size,) * 2, mode="bilinear", antialias=True)
         if self._training and self._shift:
             across, down = (dice.randint(-self._shift, self._shift) for _ in range(2))
@@ -70,15 +70,7 @@ class Images(Dataset[tuple[Tensor, int]]):
 
     def _decoded(self, index: int, dice: Random) -> np.ndarray:
         with self._folder.open(index) as image:
-            left, top, right, bottom = box = self._box(*image.size, dice)
-            image = top_of(image, bottom)
-            # A JPEG can be decoded at a half, a quarter or an eighth of its size.
-            width, needed = image.width, self._size / min(right - left, bottom - top)
-            reduced = image.draft(
-                None, (math.ceil(width * needed), math.ceil(image.height * needed))
-            )
-            scale = reduced[1][2] / width if reduced else 1
-            return np.array(in_colour(image.crop(tuple(round(each * scale) for each in box))))  # type: ignore[arg-type]
+            return pixels_in(image, self._box(*image.size, dice), self._size)
 
     def _cached(self, cache: Cache, index: int, dice: Random) -> np.ndarray:
         left, top, right, bottom = self._box(*cache.size(index), dice)

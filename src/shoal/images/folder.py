@@ -1,6 +1,5 @@
-"""The index of a `CLASS/*` folder, and the decoding of its files."""
+"""The index of a `CLASS/*` folder, and the opening of its files."""
 
-import io
 import os
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,6 @@ from shoal.errors import ShoalError, listing
 
 _UNMISTAKABLE = ("JPEG", "PNG", "GIF", "WEBP", "TIFF")  # a text may begin as the others do
 _FORMATS = (*_UNMISTAKABLE, "BMP", "PPM")
-_BASELINE_FRAME, _SCAN, _END = 0xC0, 0xDA, b"\xff\xd9"
 _SUFFIXES = {"jpg", "jpeg", "png", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm"}
 
 
@@ -76,26 +74,6 @@ class Folder:
             for file in sorted(filter(_is_visible, files)):
                 if file.rpartition(".")[2].lower() in _SUFFIXES or _is_image(Path(folder, file)):
                     yield os.fsencode(os.path.join(prefix, file))
-
-
-def top_of(image: Image.Image, rows: int) -> Image.Image:
-    """A JPEG is decoded from the top down, so one that is said to be shorter is done sooner."""
-    rows += 4  # colours are smoothed over the next rows
-    if image.format != "JPEG" or rows >= image.height:
-        return image
-    content, at = bytearray(Path(os.fsdecode(image.filename)).read_bytes()), 2  # type: ignore[attr-defined]
-    while content[at : at + 1] == b"\xff" and content[at + 1] not in (_BASELINE_FRAME, _SCAN, 0xFF):
-        at += 2 + int.from_bytes(content[at + 2 : at + 4])
-    if content[at : at + 2] != bytes([0xFF, _BASELINE_FRAME]) or not content.endswith(_END):
-        return image
-    content[at + 5 : at + 7] = rows.to_bytes(2)
-    return Image.open(io.BytesIO(content), formats=["JPEG"])
-
-
-def in_colour(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip rather than scale
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image if image.mode == "RGB" else image.convert("RGBA").convert("RGB")
 
 
 def _is_visible(name: str) -> bool:
