@@ -17,7 +17,7 @@ from shoal.comm.lane import Wait
 from shoal.errors import PeerError
 from shoal.geometry import Bounds, even_bounds, single_owner
 
-CACHED = 1 << 18  # elements that are summed at a time, so that they stay in the cache
+CACHED = 1 << 19  # elements that are summed at a time, so that they stay in the cache
 LETTER_TAG = 2
 _RECEIVED = 1 << 21  # elements that are received at a time, which bounds the scratch memory
 
@@ -65,10 +65,11 @@ class Transport(ABC):
         """Like `reduce`, into the memory of `whole`. None if the transport cannot."""
         return None
 
-    def all_reduce(self, whole: Tensor) -> None:
-        bounds = even_bounds(whole.numel(), self.size)
-        self.reduce(whole, bounds, self.part(whole, bounds))
-        self.gather(whole, bounds)
+    def all_reduce(self, whole: Tensor, into: Tensor | None = None) -> None:
+        """In place, or in the dtype of `into`."""
+        into, bounds = whole if into is None else into, even_bounds(whole.numel(), self.size)
+        self.reduce(whole, bounds, self.part(into, bounds))
+        self.gather(into, bounds)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Over all ranks, as a new tensor with the same bits on each."""
@@ -244,8 +245,8 @@ class Native(Transport):
         if total is not into:
             (into.add_ if add else into.copy_)(total)
 
-    def all_reduce(self, whole: Tensor) -> None:
-        dist.all_reduce(whole, group=self._group)
+    def all_reduce(self, whole: Tensor, into: Tensor | None = None) -> None:
+        dist.all_reduce(whole if into is None else into.copy_(whole), group=self._group)
 
 
 def _is_even(bounds: Bounds) -> bool:
