@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from shoal.kernels.attention import FastAttention
+from shoal.kernels.convolution import Convolution
 from shoal.kernels.destination import Place
 from shoal.kernels.embedding import embedding
 from shoal.kernels.linear import Linear
@@ -61,6 +62,31 @@ def test_linear(mode, rows, dtype, onednn):
             [bias],
             mode,
         )
+
+
+@pytest.mark.parametrize("onednn", [False, torch.backends.mkldnn.is_available()])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("size", "stride", "padding", "layout"),
+    [
+        ((3, 2), (2, 1), (1, 0), torch.channels_last),
+        ((2, 3), (1, 3), (0, 2), torch.contiguous_format),
+        ((1, 1), (1, 2), (1, 0), torch.channels_last),
+    ],
+)
+def test_convolution(mode, size, stride, padding, layout, dtype, onednn):
+    weight = torch.randn(260, 256, *size, dtype=dtype).to(memory_format=torch.channels_last)
+    images = torch.randn(2, 256, 5, 4, dtype=dtype).to(memory_format=layout).requires_grad_()
+    bias = torch.randn(260, dtype=dtype, requires_grad=True)
+    arguments = images, weight.requires_grad_(), bias, stride, padding, (1, 1), 1
+    is_torchs_own = onednn and (size, dtype) == ((1, 1), torch.float32)
+    compare(
+        lambda to: Convolution(Linear(onednn)).conv2d(to, *arguments),
+        lambda: F.conv2d(*arguments),
+        weight,
+        [images, bias],
+        "return" if is_torchs_own else mode,
+    )
 
 
 @pytest.mark.parametrize("padding", [None, 2, -1])

@@ -110,6 +110,23 @@ def test_each_method_has_one_result_on_any_layout_and_resumes_exactly(pools, tmp
     assert all(torch.equal(weights[f"{name}.weight"] != 0, mask) for name, mask in masks.items())
 
 
+def test_a_search_has_the_same_result_with_the_faster_kernels(pools):
+    def scores(kernels):
+        torch.manual_seed(0)
+        layers = nn.Conv2d(88, 88, 3, bias=False), nn.Flatten(), nn.Linear(88, 800)
+        model = nn.Sequential(*layers).to(memory_format=torch.channels_last)
+        search, pixels = sparse.GemMiner(model, 0.5, steps=9, rounds=1), torch.randn(9, 88, 3, 3)
+        config = config_of(zero=3, transport="collective", kernels=kernels)
+        with shoal.Engine(model, torch.optim.SGD(search.scores, 30.0), config) as engine:
+            search.attach(engine)
+            used = str(model[0](pixels).grad_fn) + str(model(pixels).grad_fn.next_functions)
+            assert ("_Convolution" in used and "_Linear" in used) == (kernels == "auto")
+            engine.train_step((pixels, torch.randn(9, 800)), squared_error)
+            return engine.full_state_dict()
+
+    pools(2).run(lambda: assert_close(scores("auto"), scores("stock")))
+
+
 @pytest.mark.parametrize(
     "layout", [{"zero": 3, "transport": "collective"}, {"pipeline": 2}], ids=str
 )

@@ -315,6 +315,34 @@ def test_a_channels_last_network_keeps_its_strides(some_layout):
     some_layout.run(body)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"zero": 0},
+        {"zero": 0, "precision": "bf16", "micro_batches": 2},
+        {"zero": 3, "transport": "collective", "recompute": True},
+        {"pipeline": 2, "micro_batches": 2},
+    ],
+    ids=str,
+)
+def test_wide_convolutions_on_few_pixels(pools, options):
+    def model():
+        blocks = [nn.Sequential(nn.Conv2d(88, 88, 3, 1, 1), nn.Tanh()) for _ in range(4)]
+        layers = nn.Sequential(*blocks), nn.Conv2d(88, 3, 1, 2), nn.Flatten()
+        return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+    def images(step):
+        pixels = torch.randn(7, 88, 2, 2, generator=torch.Generator().manual_seed(step))
+        return pixels, regression(step)[1]
+
+    def body():
+        twins = Twins(config_of(**options), model).train(2, images)
+        if options == {"zero": 0}:
+            assert "_Convolution" in str(twins.model[0][0][0](images(0)[0]).grad_fn)
+
+    pools(2).run(body)
+
+
 def test_an_old_view_can_be_read_inside_gathered(some_layout):
     def body(config):
         twins = Twins(config)

@@ -27,7 +27,13 @@ Write = Callable[[Place], None]
 # gradient must be returned to autograd as usual.
 Destination = Callable[[Write], bool]
 
-# Called in forward: the destination of a weight, or None for a tensor that is not a parameter.
+# Called in forward: the destination of a weight, or None for one that kernels must leave alone.
 Destinations = Callable[[Tensor], Destination | None]
+
+
+def to_autograd(write: Write) -> bool:
+    """The destination of a weight that is made from parameters, as a masked one is."""
+    return False
+
 
 SMALLEST_WEIGHT = 1 << 16  # elements; below it a Python backward costs more than it saves

@@ -66,21 +66,29 @@ class Linear:
         if destination is None or weight.dim() != 2 or weight.numel() < SMALLEST_WEIGHT:
             return None
         outputs, width = weight.shape if outputs_first else reversed(weight.shape)
-        if type(inputs) is not Tensor or inputs.is_nested or inputs.layout != torch.strided:
+        operand = operand_for(weight, inputs, bias, outputs)
+        if operand is None or operand.shape[-1:] != (width,):
             return None
-        if inputs.shape[-1:] != (width,) or not inputs.numel() or inputs.device != weight.device:
-            return None
-        if torch.is_autocast_enabled(weight.device.type):
-            if torch.get_autocast_dtype(weight.device.type) != weight.dtype:
-                return None
-            inputs = inputs.to(weight.dtype) if inputs.dtype == torch.float32 else inputs
-        if inputs.dtype != weight.dtype:
-            return None
-        if bias is not None and (bias.shape, bias.dtype) != ((outputs,), weight.dtype):
-            return None
-        rows = inputs.reshape(-1, width)
+        rows = operand.reshape(-1, width)
         result = _Linear.apply(rows, weight, bias, outputs_first, destination, self)
-        return result.view(*inputs.shape[:-1], outputs)
+        return result.view(*operand.shape[:-1], outputs)
+
+
+def operand_for(weight: Tensor, inputs: Tensor, bias: Tensor | None, outputs: int) -> Tensor | None:
+    """A layer's input as autocast would give it. None for anything unusual, or in error."""
+    if type(inputs) is not Tensor or inputs.is_nested or inputs.layout != torch.strided:
+        return None
+    if not inputs.numel() or inputs.device != weight.device:
+        return None
+    if not weight.is_floating_point() or weight.layout != torch.strided:
+        return None
+    if torch.is_autocast_enabled(weight.device.type):
+        if torch.get_autocast_dtype(weight.device.type) != weight.dtype:
+            return None
+        inputs = inputs.to(weight.dtype) if inputs.dtype == torch.float32 else inputs
+    if bias is not None and (bias.shape, bias.dtype) != ((outputs,), weight.dtype):
+        return None
+    return inputs if inputs.dtype == weight.dtype else None
 
 
 class _Linear(torch.autograd.Function):

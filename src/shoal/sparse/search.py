@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shoal.engine import Engine, Shard, StepResult
 from shoal.errors import CheckpointError, ConfigError, ShoalError, listing
 from shoal.hooks import Handle, swapped, wrap_forward
+from shoal.kernels import OnMadeWeights, kernels_for
 from shoal.operations import StandIn
 from shoal.sparse.hashing import uniform
 from shoal.sparse.masks import (
@@ -81,6 +82,7 @@ class Search(ABC):
         if engine.config.tensor > 1:
             raise ConfigError("A search needs its layers whole; remove Config(tensor=...).")
         self._engine, self._masks = engine, Masks(engine, self._skip, self._seed)
+        self._kernels = kernels_for(engine.device, engine.config, deferring=False)
         engine.attach("sparse", self)
         with engine.shards(self.scores) as shards:
             if not all(shard.has_optimizer for shard in shards):
@@ -200,7 +202,8 @@ class Search(ABC):
         if not hasattr(self, "_engine"):
             raise ShoalError("Call search.attach(engine) before running the model.")
         self._ran.add(name)
-        with swapped([(table, "weight", self._masked(name, table["weight"], table["scores"]))]):
+        masked = self._masked(name, table["weight"], table["scores"])
+        with swapped([(table, "weight", masked)]), OnMadeWeights(self._kernels):
             return forward(*args, **kwargs)
 
 

@@ -22,7 +22,7 @@ from shoal.comm import parts
 from shoal.comm.roll import Roll
 from shoal.errors import ShoalError
 from shoal.kernels import Kernels
-from shoal.kernels.destination import Destination
+from shoal.kernels.destination import Destination, to_autograd
 from shoal.operations import Effect, Operation, StandIn, effect_of, written_by
 from shoal.structure import Record
 from shoal.zero.accumulation import Accumulation
@@ -212,8 +212,7 @@ def _read(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
         if _comes_and_goes(each) and torch.is_grad_enabled() and not transformed
     ]
     with saving_places(transient) if transient else nullcontext():
-        kernel = None if transformed else kernels.table.get(func)
-        if kernel and (result := kernel(_destination, *args, **kwargs)) is not None:
+        if (result := kernels.run(func, _destination, args, kwargs)) is not None:
             return result
         result = _run_in_one_dtype(func, args, kwargs, operands)
     if isinstance(result, np.ndarray):
@@ -226,7 +225,7 @@ def _read(func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _destination(weight: Tensor) -> Destination | None:
     if not isinstance(weight, HeldParameter):
-        return None
+        return to_autograd if type(weight) is Tensor else None
     return functools.partial(weight._custody.accumulation.gradients.destination, weight._slot)
 
 
