@@ -23,6 +23,8 @@ def fit(folder, config, resume=None, extra=None, **options):
     from shoal.integrations.lightning import ShoalStrategy
 
     class Module(lightning.LightningModule):
+        backbone = property(lambda self: self.net[0])
+
         def __init__(self):
             super().__init__()
             self.net, self.losses, self.lr = mlp(), [], 0.0
@@ -98,5 +100,7 @@ def test_trainers_own_options_act(pools, tmp_path):
         assert narrow != found and narrow == pytest.approx(found, rel=0.03)
         with pytest.raises(ConfigError, match="cannot pipeline"):
             fit(tmp_path, shoal.Config(pipeline=2))
+        with pytest.raises(ConfigError, match="unfreeze with `requires_grad_`"):
+            fit(tmp_path, shoal.Config(), extra="BackboneFinetuning")
 
     pools(2).run(body)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
+from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -182,6 +183,11 @@ class ShoalStrategy(DDPStrategy):  # type: ignore[misc]
         self.optimizers = []
         if is_overridden("backward", self.lightning_module):
             raise ConfigError("Shoal runs backward itself; use on_before_backward instead.")
+        if fitting and any(isinstance(each, BaseFinetuning) for each in trainer.callbacks):
+            raise ConfigError(
+                "BaseFinetuning needs whole parameters in the optimizer's groups. Give the "
+                "optimizer all of them, and unfreeze with `requires_grad_` in a hook."
+            )
         if fitting:
             self.setup_optimizers(trainer)
         if len(self.optimizers) > 1:
