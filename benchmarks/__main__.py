@@ -10,7 +10,7 @@ from itertools import product
 
 import shoal
 from benchmarks.contenders import Contender, Setting
-from benchmarks.measure import Measurement, measure
+from benchmarks.measure import Measurement, measure, medians
 from benchmarks.suites import SUITES
 from benchmarks.workloads import WORKLOADS
 
@@ -31,11 +31,7 @@ def parse() -> argparse.Namespace:
 
 
 def table(runs: dict[str, list[Measurement]], contenders: dict[str, Contender]) -> str:
-    seconds = {
-        name: statistics.median(each for run in rounds for each in run.seconds)
-        for name, rounds in runs.items()
-    }
-    peaks = {name: statistics.median(run.peak_bytes for run in runs[name]) for name in runs}
+    times, peaks = ({name: medians(runs[name])[which] for name in runs} for which in (0, 1))
     lines = [
         "| | Step, ms | Speed over the fastest peer | Peak, MiB | Memory over the leanest peer "
         "| Growth, MiB | Idle | Loss |",
@@ -48,13 +44,13 @@ def table(runs: dict[str, list[Measurement]], contenders: dict[str, Contender]) 
         ]
         speed = memory = ""
         if peers and name not in peers:
-            speed = f"{min(seconds[peer] for peer in peers) / seconds[name]:.2f}x"
+            speed = f"{min(times[peer] for peer in peers) / times[name]:.2f}x"
             memory = f"{peaks[name] / min(peaks[peer] for peer in peers):.2f}"
         idle = statistics.median(each for run in rounds for each in run.idle)
         after = rounds[0].bytes_after_step
         growth = (after[-1] - after[len(after) // 10]) / 2**20
         lines.append(
-            f"| {name} | {seconds[name] * 1000:.0f} | {speed} | {peaks[name] / 2**20:.0f} | "
+            f"| {name} | {times[name]:.0f} | {speed} | {peaks[name]:.0f} | "
             f"{memory} | {growth:.0f} | {idle:.0%} | {rounds[0].loss:.3f} |"
         )
     return "\n".join(lines)

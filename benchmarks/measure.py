@@ -28,6 +28,21 @@ class Measurement:
     loss: float  # of the last step, over all ranks
 
 
+def medians(rounds: list[Measurement]) -> tuple[float, float]:
+    """Milliseconds a step, and the peak in MiB."""
+    seconds = statistics.median(each for run in rounds for each in run.seconds)
+    return seconds * 1000, statistics.median(run.peak_bytes for run in rounds) / 2**20
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    """Until every rank has done it."""
+    dist.barrier()
+    start = time.perf_counter()
+    work()
+    dist.barrier()
+    return time.perf_counter() - start
+
+
 def _pss_bytes(pids: list[int]) -> int:
     lines = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
     return sum(int(text.split("Pss:")[1].split()[0]) * 1024 for text in lines)

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 import shoal
 from benchmarks import checkpoints, contenders, interfaces
+from benchmarks.measure import seconds_of
 from benchmarks.workloads import WORKLOADS, loss_of
 
 SETTING = contenders.Setting(WORKLOADS["gpt2"], "bf16")
@@ -131,14 +132,6 @@ _IMPORTS |= {"shoal-trainer": "shoal.integrations.transformers"}
 _IMPORTS |= {"shoal-lightning": "shoal.integrations.lightning"}
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    dist.barrier()
-    start = time.perf_counter()
-    work()
-    dist.barrier()
-    return time.perf_counter() - start
-
-
 def measure(name: str, folder: Path) -> dict[str, float]:
     """Set-up goes to the end of the first step, since contenders put off different things."""
     contenders.accommodate_peers()
@@ -146,7 +139,9 @@ def measure(name: str, folder: Path) -> dict[str, float]:
     dist.init_process_group("gloo")
     model, batch = SETTING.workload.build().train(), SETTING.workload.batch(0, dist.get_rank())
     operations: Operations = {"generate": lambda: _generate(model, batch)}
-    found = {"set-up": _seconds(lambda: operations.update(CONTENDERS[name](model, batch, folder)))}
+    found = {
+        "set-up": seconds_of(lambda: operations.update(CONTENDERS[name](model, batch, folder)))
+    }
     for operation in (each for each in OPERATIONS if each in operations):
         times = []
         for _ in range(5):
@@ -154,7 +149,7 @@ def measure(name: str, folder: Path) -> dict[str, float]:
                 shutil.rmtree(folder)
                 folder.mkdir()
                 os.sync()
-            times.append(_seconds(operations[operation]))
+            times.append(seconds_of(operations[operation]))
         found[operation] = min(times)  # fresh memory and the disk make some much slower
     time.sleep(0.2)  # a Gloo thread that still needs the GIL at exit aborts the process
     return found

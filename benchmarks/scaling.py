@@ -1,8 +1,6 @@
-"""How set-up, a step and a save grow with ten times the parameters, and ten times the tensors."""
+"""How set-up, a step and a save grow with ten times the parameters, the tensors, or both."""
 
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -10,24 +8,19 @@ import torch.distributed as dist
 from torch import nn
 
 import shoal
+from benchmarks.measure import seconds_of
 
-# Layers, and their width. Ten times the tensors are also ten times the parameters.
+# Layers, and their width.
 SIZES = {
     "parameters": ((24, 632), (24, 2000)),
-    "tensors": ((1000, 64), (10000, 64)),
+    "tensors": ((1000, 202), (10000, 64)),
+    "parameters and tensors": ((1000, 64), (10000, 64)),
 }
 
 
 class Block(nn.Linear):
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         return hidden + 0.01 * super().forward(hidden)
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    dist.barrier()
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def measure(layers: int, width: int, transport: str, folder: Path) -> list[float]:
@@ -41,7 +34,7 @@ def measure(layers: int, width: int, transport: str, folder: Path) -> list[float
         if engines:
             engines.pop().close()
         optimizer = torch.optim.AdamW(model.parameters())
-        return _seconds(lambda: engines.append(shoal.Engine(model, optimizer, config)))
+        return seconds_of(lambda: engines.append(shoal.Engine(model, optimizer, config)))
 
     later = (
         lambda: engines[0].train_step(batch, lambda model, rows: model(rows).square().mean()),
@@ -49,7 +42,7 @@ def measure(layers: int, width: int, transport: str, folder: Path) -> list[float
         lambda: engines[0].load(folder),
     )
     first = min(set_up() for _ in range(3))
-    return [first, *(min(_seconds(work) for _ in range(5)) for work in later)]
+    return [first, *(min(seconds_of(work) for _ in range(5)) for work in later)]
 
 
 def main() -> None:

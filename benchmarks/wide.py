@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import shoal
 from benchmarks.contenders import ACCUMULATING, CONTENDERS, Contender, Setting
-from benchmarks.measure import measure
+from benchmarks.measure import Measurement, measure, medians
 from benchmarks.workloads import WORKLOADS
 from scripts import two_hosts
 from shoal.errors import JobError
@@ -102,25 +102,26 @@ def _join_from(hosts: list[str], backend: str) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
 
 
-def run(name: str, steps: int, only: list[str]) -> Result:
-    row, times, peaks = ROWS[name], {}, {}
+def run(name: str, steps: int, rounds: int, only: list[str]) -> Result:
+    row, runs = ROWS[name], dict[str, list[Measurement]]()
     options = row.precision, row.clip_norm, row.optimizer, row.micro_batches
     apart = {"join": partial(_join_from, two_hosts.HOSTS)} if row.hosts > 1 else {}
-    for key, contender in row.contenders().items():
+    for key, contender in [*row.contenders().items()] * rounds:
         if not any(fnmatch(key, pattern) for pattern in only):
             continue
         job = contender.prepare, Setting(WORKLOADS[row.model], *options), steps
         try:
             with two_hosts.two_hosts() if apart else nullcontext():
-                found = shoal.launch(measure, row.ranks, *job, **apart)[0]
+                runs[key] = [*runs.get(key, ()), shoal.launch(measure, row.ranks, *job, **apart)[0]]
         except JobError as error:
             if not contender.is_peer:
                 raise
             print(f"{name}: {key} fails: {str(error).splitlines()[-1]}", file=sys.stderr)
             continue
-        times[key], peaks[key] = statistics.median(found.seconds) * 1000, found.peak_bytes / 2**20
-        figures = f"{times[key]:.0f} ms, {peaks[key]:.0f} MiB, loss {found.loss:.3f}"
+        took, peak = medians(runs[key][-1:])
+        figures = f"{took:.0f} ms, {peak:.0f} MiB, loss {runs[key][-1].loss:.3f}"
         print(f"{name}: {key} {figures}", file=sys.stderr)
+    times, peaks = ({key: medians(runs[key])[which] for key in runs} for which in (0, 1))
     peer = min(times.keys() - {"floor", "shoal"}, key=times.__getitem__, default="")
     return Result(name, peer, times, peaks)
 
@@ -143,13 +144,14 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", default=["*"], help="patterns of rows' names")
     parser.add_argument("--only", nargs="+", default=["*"], help="patterns of contenders' names")
     parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=1, help="times that each contender runs")
     parser.add_argument("--chart", type=Path, help="an SVG or PNG file to draw")
     options = parser.parse_args()
     names = [name for name in ROWS if any(fnmatch(name, each) for each in options.rows)]
     if os.geteuid():
         print("Network namespaces need root, so the row for 2 hosts is missing.")
         names = [name for name in names if ROWS[name].hosts == 1]
-    results = [run(name, options.steps, options.only) for name in names]
+    results = [run(name, options.steps, options.rounds, options.only) for name in names]
     whole = (each for each in results if each.peer and {"floor", "shoal"} <= {*each.milliseconds})
     results = sorted(whole, key=lambda each: each.speed)
     print("| Work | Stage | Passes alone, ms | Fastest peer | Its ms | Shoal | Speed | Memory |")
