@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from shoal import precision, structure
 from shoal.agreement import check_ranks_agree
 from shoal.averaging import Average
+from shoal.collector import full_collections_put_off
 from shoal.comm.mesh import Mesh
 from shoal.comm.world import choose_device, join_world
 from shoal.config import Config
@@ -73,7 +74,7 @@ class Engine:
         join_world(self.device, config.timeout)
         self._mesh = mesh = Mesh(config, self.device)
         optimizers, schedulers = structure.listed(optimizer), structure.listed(scheduler)
-        with mesh.roll.together():
+        with mesh.roll.together(), full_collections_put_off():
             records = structure.describe(model)
             structure.assign_blocks(model, records, config.units)
             precision.assign_dtypes(model, records, config, self.device)
@@ -211,7 +212,7 @@ class Engine:
         function, is rank 0's, and `load` returns it. Without `frozen`, frozen weights are left
         out. With `on_sigterm`, that signal saves here too.
         """
-        with self._collective("save"):
+        with self._collective("save"), full_collections_put_off():
             self._updater.check_model()
             order = Order(Path(folder).expanduser().resolve(), extra, keep, frozen)
             return self._keeper.save(order, on_sigterm)
@@ -231,7 +232,7 @@ class Engine:
         It may be DeepSpeed's. A safetensors file, or a Hugging Face folder or name, gives weights
         only. `without` may name "optimizers" and "schedulers", which then stay as they are.
         """
-        with self._collective("load"):
+        with self._collective("load"), full_collections_put_off():
             self._updater.check_model()
             wanted = Wanted.of(weights_only or not strict, without, strict)
             return self._keeper.load(fspath(folder), missing_ok, wanted, on_sigterm)

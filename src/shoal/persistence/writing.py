@@ -12,6 +12,7 @@ from pathlib import Path
 
 from shoal.checkpoint import folder
 from shoal.checkpoint.snapshot import Snapshot, merge
+from shoal.collector import full_collections_put_off
 from shoal.comm.transport import Paired
 from shoal.errors import CheckpointError
 
@@ -80,7 +81,8 @@ class Saving(Future[Path]):
         except Exception as error:
             report = json.dumps({"failure": f"Rank {line.rank}: {error}"})
         reports = line.collect(report.encode(), self._tag, at=[0])
-        cause = self._publish([json.loads(each) for each in reports]) if line.rank == 0 else ""
+        with full_collections_put_off():
+            cause = self._publish([*map(json.loads, reports)]) if line.rank == 0 else ""
         causes = line.collect(cause.encode(errors="replace"), self._tag, at=range(line.size))
         return causes[0].decode()
 

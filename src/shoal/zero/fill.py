@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,8 @@ from shoal.zero.unit import Slot
 from shoal.zero.weights import Weights
 
 Initialiser = Callable[[nn.Module], object]
+
+_BATCH = 1 << 18  # elements
 
 
 class Filler:
@@ -31,20 +34,13 @@ class Filler:
 
     @torch.no_grad()
     def take_values(self) -> None:
-        """Move each parameter into its unit, one at a time, and the buffers to the device."""
+        """Move the parameters into their units, a few at a time, and the buffers to the device."""
         device = self._mesh.device
-        for slot in self._weights.slots:
-            record, parameter = slot.record, slot.record.parameter
-            values = torch.empty(record.numel, dtype=slot.unit.master_dtype, device=device)
-            if slot in self._empty:
-                self._weights.set(slot, _unset(values))
-            else:
-                if self._mesh.rank == 0:
-                    record.shaped(values).copy_(parameter)
-                self._weights.write(slot, values)
-            parameter.grad = None
-            replace_data(parameter, values)
-            self._weights.attach(slot)
+        for (dtype, is_empty), alike in groupby(
+            self._weights.slots, lambda slot: (slot.unit.master_dtype, slot in self._empty)
+        ):
+            for slots in _in_batches(alike):
+                self._take(slots, dtype, is_empty)
         self._weights.changed()
         moved: dict[int, tuple[Tensor, Tensor]] = {}
         for module in self._model.modules():
@@ -58,6 +54,22 @@ class Filler:
                     )
                     moved[id(buffer)] = buffer, new
                 module._buffers[name] = buffer if buffer is None else moved[id(buffer)][1]
+
+    def _take(self, slots: list[Slot], dtype: torch.dtype, is_empty: bool) -> None:
+        sizes = [slot.record.numel for slot in slots]
+        flat = torch.empty(sum(sizes), dtype=dtype, device=self._mesh.device)
+        pairs = list(zip(slots, flat.split(sizes), strict=True))
+        if is_empty:
+            _unset(flat)
+        else:
+            for slot, values in pairs if self._mesh.rank == 0 else ():
+                slot.record.shaped(values).copy_(slot.record.parameter)
+            self._mesh.world.broadcast(flat)
+        for slot, values in pairs:
+            self._weights.set(slot, values)
+            slot.record.parameter.grad = None
+            replace_data(slot.record.parameter, values.data)  # with a version counter of its own
+            self._weights.attach(slot)
 
     @torch.no_grad()
     def initialise(self, init: Initialiser | None) -> dict[str, str]:
@@ -140,6 +152,19 @@ class Filler:
         finally:
             for table, name, tensor in swapped:
                 table[name] = tensor  # type: ignore[assignment]
+
+
+def _in_batches(slots: Iterable[Slot]) -> Iterator[list[Slot]]:
+    """So that small tensors share one exchange."""
+    batch: list[Slot] = []
+    size = 0
+    for slot in slots:
+        if batch and size + slot.record.numel > _BATCH:
+            yield batch
+            batch, size = [], 0
+        batch.append(slot)
+        size += slot.record.numel
+    yield batch
 
 
 def refuse_unset(causes: dict[str, str]) -> None:
