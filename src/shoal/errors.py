@@ -30,6 +30,10 @@ class PeerError(ShoalError):
     """Another rank failed, left or fell silent. The cause lies with that rank."""
 
 
+class PeerLeftError(PeerError):
+    """Its connection has closed."""
+
+
 class NonFiniteError(ShoalError):
     """Too many steps in a row were skipped."""
 

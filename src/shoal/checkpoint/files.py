@@ -6,10 +6,10 @@ import math
 import os
 import secrets
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import torch
 import xxhash
@@ -33,6 +33,7 @@ _CODES = {
 }
 
 Form = tuple[torch.dtype, Sequence[int]]
+Content = Iterable[bytes | memoryview] | Callable[[BinaryIO], None]  # chunks, or their writer
 
 
 def size_of(form: Form) -> int:
@@ -65,10 +66,12 @@ def checksum(content: bytes | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(content)
 
 
-def write_durably(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
+def write_durably(path: Path, content: Content) -> None:
     with open(path, "wb") as file:
         flushed = 0
-        for chunk in chunks:
+        if callable(content):
+            content(file)
+        for chunk in () if callable(content) else content:
             file.write(chunk)
             if sys.platform == "linux" and file.tell() - flushed >= _FLUSH_EVERY:
                 # The disk starts on these bytes now, instead of on all of them at fsync.
@@ -88,13 +91,13 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_files(directory: Path, contents: dict[str, Any]) -> None:
+def replace_files(directory: Path, contents: Mapping[str, Content]) -> None:
     """No file is replaced until all are written."""
     drafts = {name: directory / f".shoal-{secrets.token_hex(8)}" for name in contents}
     try:
         directory.mkdir(parents=True, exist_ok=True)
-        for name, chunks in contents.items():
-            write_durably(drafts[name], chunks)
+        for name, content in contents.items():
+            write_durably(drafts[name], content)
         for name, draft in drafts.items():
             draft.replace(directory / name)
         sync_folder(directory)

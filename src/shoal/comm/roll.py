@@ -27,6 +27,7 @@ from shoal.errors import (
     MismatchError,
     PeerCheckpointError,
     PeerError,
+    PeerLeftError,
     by_rank,
 )
 
@@ -174,7 +175,7 @@ class Roll:
             try:
                 messages = self.share(message, _ENTRY_TAG)
             except PeerError as error:
-                hint = _IF_IT_FINISHED[mine.kind] if "has left" in str(error) else ""
+                hint = _IF_IT_FINISHED[mine.kind] if isinstance(error, PeerLeftError) else ""
                 raise PeerError(f"{error} This rank was waiting in {mine.verb}.{hint}") from None
             finally:
                 self._register.waiting = ""

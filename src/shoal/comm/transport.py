@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shoal.comm.arena import Arena
 from shoal.comm.lane import Wait
-from shoal.errors import PeerError
+from shoal.errors import PeerError, PeerLeftError
 from shoal.geometry import Bounds, even_bounds, single_owner
 
 CACHED = 1 << 19  # elements that are summed at a time, so that they stay in the cache
@@ -214,7 +214,7 @@ class Paired(Transport):
                 f"Rank {self.ranks[peer]} did not answer within {self.timeout:g} s. If it is only "
                 "slow, raise Config(timeout=...)."
             )
-        return PeerError(f"Rank {self.ranks[peer]} has left the job, or failed in an exchange.")
+        return PeerLeftError(f"Rank {self.ranks[peer]} has left the job, or failed in an exchange.")
 
 
 class Native(Transport):

@@ -1,6 +1,5 @@
 """Reads a DeepSpeed config, and says what it means as a `shoal.Config`."""
 
-import difflib
 import math
 import os
 import re
@@ -13,7 +12,7 @@ import hjson
 
 from shoal.config import Config, LossScaling
 from shoal.deepspeed.keys import HINT, KEYS, Lacking
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, nearest
 
 AUTO = "auto"
 Source = Mapping[str, Any] | str | os.PathLike[str]
@@ -98,8 +97,8 @@ class Settings:
         if path.startswith(tuple(f"{each}." for each in _PARAMS)):
             self.values[path] = _plain(value)
         elif kind is None:
-            nearest = difflib.get_close_matches(path, [*KEYS, *_BLOCKS], n=1, cutoff=0)[0]
-            raise ConfigError(f"The config's key {path} is not known. The nearest is {nearest}.")
+            meant = nearest(path, [*KEYS, *_BLOCKS])
+            raise ConfigError(f"The config's key {path} is not known. The nearest is {meant}.")
         elif isinstance(kind, Lacking) and _is_on(value):
             raise ConfigError(f"The config's {path} needs what Shoal lacks: {kind.feature}.")
         elif kind == HINT:

@@ -1,6 +1,7 @@
 """DeepSpeed's folder of tags, in which each tag is a folder of Shoal's checkpoints."""
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from shoal.checkpoint.files import header, in_file_order, raw, replace_files, write_durably
+from shoal.checkpoint.files import Content, header, in_file_order, raw, replace_files
 from shoal.checkpoint.folder import tagged
 from shoal.engine import Engine
 
@@ -29,14 +30,11 @@ def save_tag(
 
 def save_state(state: dict[str, torch.Tensor], path: Path) -> None:
     """With `torch.save`, as DeepSpeed does, unless the name promises safetensors."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".shoal-{path.name}")
+    content: Content = partial(torch.save, state)
     if path.suffix == ".safetensors":
         forms = in_file_order({name: (each.dtype, each.shape) for name, each in state.items()})
-        write_durably(draft, chain([header(forms)], (raw(state[name]) for name in forms)))
-    else:
-        torch.save(state, draft)
-    draft.replace(path)
+        content = chain([header(forms)], (raw(state[name]) for name in forms))
+    replace_files(path.parent, {path.name: content})
 
 
 def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") -> Any:

@@ -1,6 +1,5 @@
 """`verify`, and what each of its ranks runs."""
 
-import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shoal.comm.world import placement
 from shoal.config import Config
 from shoal.data.batches import count_rows, take_rows
 from shoal.data.loader import Share
@@ -37,7 +37,7 @@ def verify(
     """
     if isinstance(make_model, nn.Module) or isinstance(make_optimizer, torch.optim.Optimizer):
         raise ConfigError("verify takes functions that make the model, and its optimizer from it.")
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if placement()[1] > 1:
         raise ConfigError("verify starts its own ranks, so call it under plain `python`.")
     if not (taken := list(islice(batches, steps))):
         raise ConfigError("verify needs at least one batch.")
