@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -405,6 +406,18 @@ def test_function_transforms_equal_one_process(some_layout):
 
     def model():
         return nn.Sequential(*(nn.Linear(5, 5) for _ in range(3)), nn.Tanh(), nn.Linear(5, 3))
+
+    some_layout.run(lambda config: Twins(config, model).train(2, regression, loss_fn) and None)
+
+
+def test_forward_mode_derivatives_equal_one_process(some_layout):
+    def loss_fn(model, batch):
+        with forward_ad.dual_level():
+            outputs = model(forward_ad.make_dual(batch[0], torch.ones_like(batch[0])))
+            return sum(each.square().mean() for each in forward_ad.unpack_dual(outputs))
+
+    def model():  # wide enough for the kernels
+        return nn.Sequential(nn.Linear(5, 256), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 3))
 
     some_layout.run(lambda config: Twins(config, model).train(2, regression, loss_fn) and None)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 from shoal.config import Config
@@ -34,9 +35,14 @@ class Kernels:
     def run(
         self, func: Callable[..., Any], destinations: Destinations, args: Any, kwargs: Any
     ) -> Tensor | None:
-        if func not in self.table or torch._C._are_functorch_transforms_active():
+        if func not in self.table or _is_transformed():
             return None
         return self.table[func](destinations, *args, **kwargs)
+
+
+def _is_transformed() -> bool:
+    """The kernels have no rules for `torch.func`, or for forward-mode derivatives."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 class OnMadeWeights(TorchFunctionMode):

@@ -34,6 +34,8 @@ class Convolution:
         if self.linear.onednn and weight.dtype == torch.float32 and weight.shape[2:] == _ONES:
             # Dilating a point changes nothing, but keeps torch from giving small batches to MKL.
             return F.conv2d(inputs, weight, bias, stride, padding, 2)
+        if not (weight.requires_grad and torch.is_grad_enabled()):
+            return None
         sides = zip(inputs.shape[2:], weight.shape[2:], stride, padding, strict=True)
         pixels = len(inputs) * math.prod((n + 2 * pad - k) // by + 1 for n, k, by, pad in sides)
         if pixels > len(weight) or weight.numel() < SMALLEST_WEIGHT:
