@@ -85,6 +85,17 @@ def test_decoding_the_top_alone_gives_the_same_pixels(tmp_path, options, mode, b
     assert top is None if "progressive" in options else len(top) == 16 // by + 4
 
 
+@pytest.mark.parametrize("kind", ["JPEG", "MPO"])
+def test_a_large_photograph_is_decoded_at_a_reduced_size(kind):
+    picture, file = Image.new("RGB", (256, 256), "white"), io.BytesIO()
+    picture.save(
+        file, kind, **{"save_all": True, "append_images": [picture]} if kind == "MPO" else {}
+    )
+    with Image.open(file) as image:
+        assert image.format == kind
+        assert np.array_equal(pixels_in(image, (0, 0, 256, 256), 30), np.full((32, 32, 3), 255))
+
+
 def test_a_damaged_jpeg_is_refused_or_read_as_pillow_does(tmp_path):
     dice, path, verdicts = np.random.default_rng(0), tmp_path / "a.jpg", set()
     save(path, Image.fromarray(dice.integers(0, 256, (64, 64, 3), np.uint8)))

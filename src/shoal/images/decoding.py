@@ -17,7 +17,8 @@ _REDUCTIONS = 8, 4, 2  # by which a JPEG can be made smaller as it is decoded
 
 def pixels_in(image: Image.Image, box: Box, side: int) -> np.ndarray:
     """They may be made smaller, but not to less than `side` either way."""
-    room = min(box[2] - box[0], box[3] - box[1]) // side if image.format == "JPEG" else 1
+    is_jpeg = image.format in ("JPEG", "MPO")  # the second is a camera's, with a preview
+    room = min(box[2] - box[0], box[3] - box[1]) // side if is_jpeg else 1
     by = next((each for each in _REDUCTIONS if each <= room), 1)
     left, top, right, bottom = (round(each / by) for each in box)
     if (rows := top_of(image, box[3], by)) is not None:
