@@ -45,6 +45,8 @@ def test_exchanges_are_exact_for_any_bounds(pools, ranks, kind):
                 assert torch.equal(summed, 2 * expected)
                 transport.all_reduce(summed)
                 assert torch.equal(summed, 2 * ranks * expected)
+                transport.all_reduce(whole, into=summed)
+                assert torch.equal(summed, expected)
                 if total % 2 == 0:
                     mine = transport.reduce_in_place(whole, bounds, torch.float32)
                     assert mine is None or torch.equal(mine, transport.part(expected, bounds))

@@ -68,18 +68,23 @@ def checksum(content: bytes | memoryview) -> str:
 
 def write_durably(path: Path, content: Content) -> None:
     with open(path, "wb") as file:
-        flushed = 0
         if callable(content):
             content(file)
-        for chunk in () if callable(content) else content:
-            file.write(chunk)
-            if sys.platform == "linux" and file.tell() - flushed >= _FLUSH_EVERY:
-                # The disk starts on these bytes now, instead of on all of them at fsync.
-                span = ctypes.c_int64(flushed), ctypes.c_int64(file.tell() - flushed)
-                ctypes.CDLL(None).sync_file_range(file.fileno(), *span, _SYNC_FILE_RANGE_WRITE)
-                flushed = file.tell()
+        else:
+            _write_chunks(file, content)
         file.flush()
         os.fsync(file.fileno())
+
+
+def _write_chunks(file: BinaryIO, chunks: Iterable[bytes | memoryview]) -> None:
+    flushed = 0
+    for chunk in chunks:
+        file.write(chunk)
+        if sys.platform == "linux" and file.tell() - flushed >= _FLUSH_EVERY:
+            # The disk starts on these bytes now, instead of on all of them at fsync.
+            span = ctypes.c_int64(flushed), ctypes.c_int64(file.tell() - flushed)
+            ctypes.CDLL(None).sync_file_range(file.fileno(), *span, _SYNC_FILE_RANGE_WRITE)
+            flushed = file.tell()
 
 
 def sync_folder(path: Path) -> None:

@@ -131,9 +131,9 @@ class Mesh:
         return body.cpu().numpy().tobytes()
 
     def pool(self) -> Arena:
-        """Buffers in whole pages, which the shards' exchanges then use too: a heap would fray."""
+        """Buffers in whole pages, which gradients' exchanges then use too: a heap would fray."""
         pool = Shared.new_arena()
-        self.shards.pool = pool if self.device.type == "cpu" else None
+        self.shards.pool = self.replicas.pool = pool if self.device.type == "cpu" else None
         return pool
 
     def by_host(self) -> list[list[int]]:
@@ -169,7 +169,7 @@ class Mesh:
     def close(self) -> None:
         for transport in self._made:
             transport.close()
-        self._arena = self.shards.pool = None
+        self._arena = self.shards.pool = self.replicas.pool = None
 
     def _require_share(self, option: str, parts: int, ranks: int) -> None:
         if ranks % parts:

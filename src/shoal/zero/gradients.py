@@ -71,7 +71,7 @@ class Gradients:
         self.unsettled = False
         self.before_reduce = lambda: None
         self._units, self._mesh, self._sharded = units, mesh, sharded
-        self._is_whole = mesh.shards.size == 1 < mesh.replicas.size  # on each of several ranks
+        self._is_unsharded = mesh.shards.size == 1 and mesh.replicas.size > 1
         self._slots = [slot for unit in units for slot in unit.slots]
         self._used = np.zeros(len(self._slots), dtype=np.uint8)  # here, since `settle`
         self._settled_used = self._used.copy()
@@ -232,7 +232,7 @@ class Gradients:
         """Whose buffers suit all the exchanges that this unit's gradient goes through."""
         if self.copies.exist_of(unit):
             return self._mesh.world
-        return self._mesh.replicas if self._is_whole else self._mesh.shards
+        return self._mesh.replicas if self._is_unsharded else self._mesh.shards
 
     def _make_room(self, unit: Unit) -> None:
         others = [each for each in self._touched if each.block not in (ROOT, unit.block)]
@@ -303,7 +303,7 @@ class Gradients:
         addend = new_shard() if add and replicas.size > 1 else total
 
         def reduce() -> None:
-            if self._is_whole:
+            if self._is_unsharded:
                 replicas.all_reduce(local, into=addend)
             else:
                 shards.reduce(local, unit.bounds, addend, add and addend is total)
