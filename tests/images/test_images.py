@@ -148,6 +148,28 @@ def test_pixels_of_no_known_range_and_the_wrong_folder_are_named(tmp_path):
         Folder(tmp_path)
 
 
+@pytest.mark.parametrize("cached", [False, True])
+def test_indices_count_from_either_end(tmp_path, cached):
+    for label, name in enumerate(["ant", "bee", "cricket"]):
+        save(tmp_path / "train" / name / "a.png", Image.new("L", (9 + label, 9), label), "PNG")
+    images = Images(Folder(tmp_path / "train"), 8, cache=tmp_path if cached else None)
+    for index in range(-3, 3):
+        pixels, label = images[index]
+        assert label == index % 3 and (pixels == label).all()
+    for index in (-4, 3):
+        with pytest.raises(IndexError, match="size 3"):
+            images[index]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("shift", -1), ("shift", 2.5), ("shift", 8), ("cache", True)]
+)
+def test_bad_options_are_named_before_any_image_is_read(tmp_path, name, value):
+    save(tmp_path / "ant" / "a.jpg", picture())
+    with pytest.raises(shoal.ShoalError, match=f"{name}={value}"):
+        Images(Folder(tmp_path), 8, training=True, **{name: value})
+
+
 def test_the_cache_follows_the_folder(tmp_path):
     for shade in (0, 200):
         save(tmp_path / "train" / "ant" / "a.png", Image.new("L", (9 + shade, 9), shade), "PNG")
@@ -187,3 +209,5 @@ def test_normalising():
     batch = normalise(torch.full((2, 4, 4, 3), 255, dtype=torch.uint8))
     assert batch.is_contiguous(memory_format=torch.channels_last)
     assert_close(batch[0, :, 0, 0], torch.tensor([0.515 / 0.229, 0.544 / 0.224, 0.594 / 0.225]))
+    with pytest.raises(shoal.ShoalError, match=r"takes bytes .* not torch\.float32"):
+        normalise(torch.rand(2, 4, 4, 3))

@@ -40,7 +40,7 @@ class Cache:
             raise ShoalError(
                 f"Cannot keep the cache of {folder.root} in {directory}: {error}"
             ) from None
-        self._starts = np.cumsum([0, *3 * self._shapes.prod(1)])
+        self._starts = np.cumsum([0, *3 * self._shapes.prod(1)])[:-1]
 
     def size(self, index: int) -> tuple[int, int]:
         height, width = self._shapes[index].tolist()

@@ -25,8 +25,8 @@ class Images(Dataset[tuple[Tensor, int]]):
     """Each sample is bytes of shape (size, size, 3), and a label.
 
     For training, a random crop of at least `smallest` of the area, flipped half of the time.
-    Otherwise the centre. With `shift`, as for CIFAR, the whole square, moved by up to that many
-    pixels for training. `cache` is a folder for a packed copy, at the size that the centre needs.
+    Otherwise the centre. With `shift`, as for CIFAR, the largest central square, moved by up to
+    that many pixels for training. `cache` is a folder for a packed copy, sized for the centre.
     """
 
     def __init__(
@@ -42,6 +42,10 @@ class Images(Dataset[tuple[Tensor, int]]):
             raise ConfigError(
                 f"size={size!r}, smallest={smallest!r}: expected 1 or more, and a share."
             )
+        if shift is not None and not (isinstance(shift, int) and 0 <= shift < size):
+            raise ConfigError(f"shift={shift!r}: expected a number of pixels below size={size}.")
+        if not isinstance(cache, str | PathLike | None):
+            raise ConfigError(f"cache={cache!r}: expected the path of a folder.")
         if not isinstance(folder, Folder):
             raise ConfigError(f"Images takes a Folder, as in Images(Folder({str(folder)!r})).")
         self._folder, self._size, self._training, self._smallest = folder, size, training, smallest
@@ -91,8 +95,11 @@ class Images(Dataset[tuple[Tensor, int]]):
 
 def normalise(batch: Tensor) -> Tensor:
     """From a batch of `Images` to what a network takes: fp32, channels first but last in memory."""
-    if batch.dim() != 4 or batch.shape[3] != 3:
-        raise ShoalError(f"normalise takes (images, height, width, 3), not {tuple(batch.shape)}.")
+    if batch.dim() != 4 or batch.shape[3] != 3 or batch.dtype != torch.uint8:
+        raise ShoalError(
+            f"normalise takes bytes of shape (images, height, width, 3), not {batch.dtype} of "
+            f"shape {tuple(batch.shape)}."
+        )
     # Whole rows of factors, since a CPU is slow to repeat three of them.
     mean, std = (
         torch.tensor(each * batch.shape[2]).to(batch.device, non_blocking=True)

@@ -52,7 +52,7 @@ class Folder:
         return len(self.labels)
 
     def path(self, index: int) -> str:
-        name = self._names[self._ends[index] : self._ends[index + 1]].tobytes()
+        name = self._names[self._ends[:-1][index] : self._ends[1:][index]].tobytes()
         return os.path.join(self.root, os.fsdecode(name))
 
     @contextmanager
