@@ -54,7 +54,7 @@ def main() -> None:
             "Shoal, packed": (packed, len),
             "Shoal, packed, normalised on this core too": (packed, normalise),
         }
-        rounds = [{name: rate(*row) for name, row in rows.items()} for _ in range(3)]
+        rounds = [{name: rate(*row) for name, row in rows.items()} for _ in range(7)]
         size = np.mean([Path(folder.path(index)).stat().st_size for index in range(len(folder))])
     rates = {name: np.median([each[name] for each in rounds]) for name in rows}
     print(f"Files of {size / 1000:.0f} KB\n\n| | Images a second | |\n|---|--:|--:|")
