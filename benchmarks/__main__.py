@@ -31,7 +31,7 @@ def parse() -> argparse.Namespace:
 
 
 def table(runs: dict[str, list[Measurement]], contenders: dict[str, Contender]) -> str:
-    times, peaks = ({name: medians(runs[name])[which] for name in runs} for which in (0, 1))
+    times, peaks = medians(runs)
     lines = [
         "| | Step, ms | Speed over the fastest peer | Peak, MiB | Memory over the leanest peer "
         "| Growth, MiB | Idle | Loss |",

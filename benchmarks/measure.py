@@ -28,10 +28,13 @@ class Measurement:
     loss: float  # of the last step, over all ranks
 
 
-def medians(rounds: list[Measurement]) -> tuple[float, float]:
-    """Milliseconds a step, and the peak in MiB."""
-    seconds = statistics.median(each for run in rounds for each in run.seconds)
-    return seconds * 1000, statistics.median(run.peak_bytes for run in rounds) / 2**20
+def medians(runs: dict[str, list[Measurement]]) -> tuple[dict[str, float], dict[str, float]]:
+    """For each contender, over its rounds: milliseconds a step, and the peak in MiB."""
+    times, peaks = {}, {}
+    for name, rounds in runs.items():
+        times[name] = statistics.median(each for run in rounds for each in run.seconds) * 1000
+        peaks[name] = statistics.median(run.peak_bytes for run in rounds) / 2**20
+    return times, peaks
 
 
 def seconds_of(work: Callable[[], object]) -> float:

@@ -112,16 +112,17 @@ def run(name: str, steps: int, rounds: int, only: list[str]) -> Result:
         job = contender.prepare, Setting(WORKLOADS[row.model], *options), steps
         try:
             with two_hosts.two_hosts() if apart else nullcontext():
-                runs[key] = [*runs.get(key, ()), shoal.launch(measure, row.ranks, *job, **apart)[0]]
+                found = shoal.launch(measure, row.ranks, *job, **apart)[0]
         except JobError as error:
             if not contender.is_peer:
                 raise
             print(f"{name}: {key} fails: {str(error).splitlines()[-1]}", file=sys.stderr)
             continue
-        took, peak = medians(runs[key][-1:])
-        figures = f"{took:.0f} ms, {peak:.0f} MiB, loss {runs[key][-1].loss:.3f}"
+        runs.setdefault(key, []).append(found)
+        times, peaks = medians({key: [found]})
+        figures = f"{times[key]:.0f} ms, {peaks[key]:.0f} MiB, loss {found.loss:.3f}"
         print(f"{name}: {key} {figures}", file=sys.stderr)
-    times, peaks = ({key: medians(runs[key])[which] for key in runs} for which in (0, 1))
+    times, peaks = medians(runs)
     peer = min(times.keys() - {"floor", "shoal"}, key=times.__getitem__, default="")
     return Result(name, peer, times, peaks)
 
